@@ -1,0 +1,1 @@
+"""Timings of thinstream beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,28 @@
+"""Keep a low-rank model of a data stream current without revisiting the stream."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that a program pays only for the model it runs.
+_EXPORTS = {
+    "algebra": ["CP", "Events", "Outer", "Tucker"],
+    "compression": ["Compressor", "Run", "StreamingHOSVD", "open", "st_hosvd"],
+    "errors": ["ArchiveError", "InputError"],
+    "gcp": ["Adam", "Loss", "StreamingCP", "cp_als", "static_gcp"],
+    "persistence": ["load", "save"],
+    "streams": ["Stream"],
+    "tracking": ["StreamingSVD"],
+}
+_HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'thinstream' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"thinstream.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

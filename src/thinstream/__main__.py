@@ -1,0 +1,3 @@
+from thinstream.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The .thin container: named arrays and a manifest. It knows no model."""

@@ -1,0 +1,29 @@
+"""Replace a file all at once or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path, whose file takes the place of `path` if the block succeeds."""
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{secrets.token_hex(6)}.tmp{target.suffix}")
+    try:
+        temporary.touch()
+        if target.is_file():  # a private file stays private
+            temporary.chmod(target.stat().st_mode | 0o200)
+        yield temporary
+        with temporary.open("rb+") as written:
+            os.fsync(written.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(temporary)):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
