@@ -6,10 +6,11 @@ from typing import Any
 # Names load on first use, so that a program pays only for the model it runs.
 _EXPORTS = {
     "algebra": ["CP", "Events", "Outer", "Tucker"],
-    "compression": ["Compressor", "Run", "StreamingHOSVD", "open", "st_hosvd"],
+    "compression": ["StreamingHOSVD", "st_hosvd"],
     "errors": ["ArchiveError", "InputError"],
     "gcp": ["Adam", "Loss", "StreamingCP", "cp_als", "static_gcp"],
     "persistence": ["load", "save"],
+    "runs": ["Compressor", "Run", "open"],
     "streams": ["Stream"],
     "tracking": ["StreamingSVD"],
 }
