@@ -1,0 +1,223 @@
+"""A compressed run's container: a header, then records that are only ever added or dropped whole.
+
+The header says how many bytes are committed, and is rewritten only once they are on disk. So
+bytes past that length are a killed writer's leftovers, and a file short of it has been cut.
+docs/run-format.md gives the layout.
+"""
+
+import errno
+import json
+import os
+import struct
+import sys
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from thinstream.errors import ArchiveError, InputError
+
+FORMAT_VERSION = 1
+MAGIC = b"\x89THINRUN"
+_HEADER = struct.Struct("<8sHHQ")  # magic, version, closed, committed length
+_RECORD = struct.Struct("<III")  # bytes of the note, number of blobs, checksum of table and note
+_BLOB = struct.Struct("<QI")  # length, checksum
+_CHECKSUM = struct.Struct("<I")
+_START = _HEADER.size + _CHECKSUM.size
+_LONGEST_NOTE = 1 << 28
+
+Mode = Literal["x", "w", "a"]
+
+
+class Blob(NamedTuple):
+    offset: int
+    length: int
+    checksum: int
+
+
+class Record(NamedTuple):
+    """A JSON note and the places of its blobs, which are read only on demand."""
+
+    offset: int
+    end: int
+    note: Any
+    blobs: tuple[Blob, ...]
+
+
+@dataclass
+class Log:
+    """The records of a file at the time it was scanned. It holds no file open, and pickles."""
+
+    path: Path
+    records: list[Record]
+    closed: bool
+    damage: str | None = None  # why a salvaged scan stopped early
+
+    @property
+    def end(self) -> int:
+        return self.records[-1].end if self.records else _START
+
+    def read(self, blob: Blob, what: str) -> bytes:
+        """The blob's bytes, checked; `what` names them if they are damaged."""
+        with self.path.open("rb") as file:
+            file.seek(blob.offset)
+            data = file.read(blob.length)
+        if len(data) != blob.length or zlib.crc32(data) != blob.checksum:
+            raise ArchiveError(f"{self.path} is damaged: the checksum fails for {what}")
+        return data
+
+
+def is_run(path: str | os.PathLike[str]) -> bool:
+    """Whether the file starts as a compressed run does."""
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def scan(path: str | os.PathLike[str], salvage: bool = False) -> Log:
+    """List the committed records. With `salvage`, stop at the first damage instead of raising."""
+    with open(path, "rb", buffering=0) as file:
+        closed, committed = _read_header(file, path)
+        size = os.fstat(file.fileno()).st_size
+        log = Log(Path(path).absolute(), [], closed)
+        while log.end < committed:
+            record = _read_record(file, log.end, min(size, committed))
+            if record is None:
+                break
+            log.records.append(record)
+    if size < committed:
+        log.damage = f"{path} is truncated: it has {size:,} of its {committed:,} bytes"
+    elif log.end != committed:
+        log.damage = f"{path} is damaged: the checksum fails for the record at byte {log.end:,}"
+    if log.damage and not salvage:
+        raise ArchiveError(f"{log.damage}; extract --salvage reads what is whole")
+    return log
+
+
+class Writer:
+    """The one writer of a log. Every call leaves a readable file, wherever it is killed."""
+
+    def __init__(self, path: str | os.PathLike[str], mode: Mode) -> None:
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        if mode == "x":
+            flags |= os.O_EXCL
+        self._file = os.fdopen(os.open(path, flags, 0o666), "rb+", buffering=0)
+        try:
+            lock(self._file, path)
+            if mode == "a" and os.fstat(self._file.fileno()).st_size:
+                self.log = scan(path)
+            else:
+                self.log = Log(Path(path).absolute(), [], closed=False)
+                self.keep(0)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def append(self, note: Any, blobs: Sequence[bytes] = ()) -> Record:
+        """Add a record durably. If this fails, the log is as it was and the call can be retried."""
+        text = zlib.compress(json.dumps(note, separators=(",", ":")).encode(), 9, wbits=-15)
+        table = b"".join(_BLOB.pack(len(blob), zlib.crc32(blob)) for blob in blobs)
+        head = _RECORD.pack(len(text), len(blobs), zlib.crc32(table + text)) + table + text
+        self._write(self.log.end, head, *blobs)
+        record = _read_record(self._file, self.log.end, self._file.tell())
+        if record is None:
+            raise OSError(errno.EIO, "a record did not read back as written", str(self.log.path))
+        self._commit(record.end)
+        self.log.records.append(record)
+        return record
+
+    def keep(self, count: int) -> None:
+        """Drop all but the first `count` records."""
+        self._commit(self.log.records[count - 1].end if count else _START)
+        del self.log.records[count:]
+        self._file.truncate(self.log.end)
+
+    def finish(self) -> None:
+        """Mark the log as closed by its writer, and drop what a killed one left."""
+        self._commit(self.log.end, closed=True)
+        self._file.truncate(self.log.end)
+
+    def release(self) -> None:
+        self._file.close()
+
+    def _commit(self, length: int, closed: bool = False) -> None:
+        header = _HEADER.pack(MAGIC, FORMAT_VERSION, closed, length)
+        self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)))
+        self.log.closed = closed
+
+    def _write(self, offset: int, *pieces: bytes) -> None:
+        try:
+            self._file.seek(offset)
+            for piece in pieces:
+                rest = memoryview(piece)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            os.fsync(self._file.fileno())
+        except OSError as error:  # a full disk, say: name the file
+            raise OSError(error.errno, error.strerror, str(self.log.path)) from error
+
+
+def lock(file: BinaryIO, path: str | os.PathLike[str]) -> None:
+    """Be the only writer of `file` until it is closed or the process ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            file.seek(2**31 - 2)  # these locks bar readers too, so take a byte far from the header
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise InputError(f"{path} is being written by another compressor") from None
+    except OSError as error:  # cluster file systems are often mounted without locks
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+
+
+def _read_header(file: BinaryIO, path: str | os.PathLike[str]) -> tuple[bool, int]:
+    for _ in range(3):  # a read can overlap the writer's commit
+        file.seek(0)
+        data = file.read(_START)
+        if data[_HEADER.size :] == _CHECKSUM.pack(zlib.crc32(data[: _HEADER.size])):
+            break
+    else:
+        if data.startswith(b"PK"):
+            raise ArchiveError(f"{path} is no compressed run; a saved model is read by load")
+        if len(data) < _START and MAGIC.startswith(data[: len(MAGIC)]):
+            raise ArchiveError(f"{path} is truncated: it has only {len(data)} bytes")
+        raise ArchiveError(f"{path} is damaged or no .thin file: its header fails its checksum")
+    magic, version, closed, committed = _HEADER.unpack_from(data)
+    if magic != MAGIC:
+        raise ArchiveError(f"{path} is no .thin file")
+    if version > FORMAT_VERSION:
+        raise ArchiveError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade thinstream"
+        )
+    return bool(closed), committed
+
+
+def _read_record(file: BinaryIO, offset: int, limit: int) -> Record | None:
+    """The record at `offset`, or None if it is damaged or does not end by `limit`."""
+    if offset + _RECORD.size > limit:
+        return None
+    file.seek(offset)
+    note_size, count, checksum = _RECORD.unpack(file.read(_RECORD.size))
+    table_size = count * _BLOB.size
+    end = offset + _RECORD.size + table_size + note_size
+    if end > limit or table_size + note_size > _LONGEST_NOTE:
+        return None
+    data = file.read(table_size + note_size)
+    if zlib.crc32(data) != checksum:
+        return None
+    try:
+        note = json.loads(zlib.decompressobj(-15).decompress(data[table_size:], _LONGEST_NOTE))
+    except (zlib.error, ValueError, RecursionError):
+        return None
+    blobs = []
+    for length, checksum in _BLOB.iter_unpack(data[:table_size]):
+        blobs.append(Blob(end, length, checksum))
+        end += length
+    return Record(offset, end, note, tuple(blobs)) if end <= limit else None
