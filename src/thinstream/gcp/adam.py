@@ -1,0 +1,283 @@
+"""The published solver: epochs of Adam steps on sampled gradients, for any loss and any engine."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
+from thinstream.algebra.devices import library
+from thinstream.errors import InputError
+from thinstream.gcp.cuda import CudaEngine
+from thinstream.gcp.engine import Engine, bias_correction
+from thinstream.gcp.factors import Factors, Stacked, extended, shape_of, weights_in_time
+from thinstream.gcp.history import History, Window
+from thinstream.gcp.losses import Loss
+from thinstream.gcp.options import Adam
+from thinstream.gcp.sampling import Sample, Sampler, sampled_gradient, sampled_loss
+from thinstream.gcp.solver import Effort, Problem, Solver
+from thinstream.gcp.tensors import Shape, Tensor, stack
+
+
+class _Defaults(NamedTuple):
+    epochs: int
+    steps: int
+    rate: float  # a step's size, relative to the entries that it moves
+
+
+_TEMPORAL, _SPATIAL, _STATIC = (
+    _Defaults(2, 15, 0.1),
+    _Defaults(1, 10, 0.003),
+    _Defaults(200, 100, 0.05),
+)
+_EPS = 0.03  # of the mean value of a cell
+
+
+def engine_for(device: str) -> Engine:
+    return Engine() if device == "cpu" else CudaEngine(library(device))
+
+
+class _Model:
+    """Stacked factors on an engine."""
+
+    def __init__(self, engine: Engine, factors: Factors) -> None:
+        stacked = Stacked.of(factors)
+        self.engine, self.rank, self.bounds = engine, stacked.rank, stacked.starts.tolist()
+        self.rows, self.starts = engine.put(stacked.rows), engine.put(stacked.starts)
+
+    def part(self, modes: range) -> Array:
+        return self.rows[self.bounds[modes.start] : self.bounds[modes.stop], :]
+
+    def split(self, rows: Array, modes: range) -> list[Array]:
+        """Views, by mode, of `rows`: an array shaped like `part(modes)`."""
+        bounds = [self.bounds[k] - self.bounds[modes.start] for k in (*modes, modes.stop)]
+        return [rows[begin:end, :] for begin, end in pairwise(bounds)]
+
+    def factor(self, mode: int) -> Floats:
+        return to_host(self.part(range(mode, mode + 1)))[:, : self.rank]
+
+    def values(self, sample: Sample) -> Array:
+        return self.engine.model_values(self.rows, self.starts, sample.coords)
+
+
+class _Descent:
+    """Adam on some modes of a model. The moments carry over from one `run` to the next."""
+
+    def __init__(
+        self, model: _Model, modes: range, loss: Loss, options: Adam, defaults: _Defaults
+    ) -> None:
+        self.model, self.modes, self.loss = model, modes, loss
+        self.options, self.defaults = options, defaults
+        self.a = model.part(modes)
+        rows, width = self.a.shape
+        self.gradient, self.rates = (model.engine.zeros(rows, width) for _ in range(2))
+        self.moments, self.count = model.engine.zeros(2 * rows, width), np.zeros(1, np.int64)
+
+    def reset(self) -> None:
+        self.moments[...], self.count[0] = 0.0, 0
+
+    def run(
+        self,
+        sampler: Sampler,
+        eps: float,
+        rng: np.random.Generator,
+        history: History | None = None,
+        rescale: bool = False,
+        tol: float = 0.0,
+    ) -> None:
+        """Run epochs. One that raises the objective on a fixed sample is undone, and the rate cut."""
+        options, xp = self.options, namespace(self.a)
+        sizes, value_sizes = self._sample_sizes(sampler)
+        (check,) = sampler.draw(value_sizes, 1, _seed(rng))
+        if rescale:
+            self._rescale(check, eps)
+        start = best = self._objective(check, eps, history)
+        rate, fails = 1.0, 0
+        for _ in range(options.epochs or self.defaults.epochs):
+            saved = (
+                xp.asarray(self.a, copy=True),
+                xp.asarray(self.moments, copy=True),
+                self.count[0],
+            )
+            self._set_rates()
+            for sample in sampler.draw(sizes, options.steps or self.defaults.steps, _seed(rng)):
+                self._step(sample, eps, history, rate)
+            value = self._objective(check, eps, history)
+            stalled = not best - value >= tol * (start - best)
+            if value <= best:
+                best = value
+            else:
+                self.a[...], self.moments[...], self.count[0] = saved
+            if stalled:
+                rate, fails = rate * options.rate_decay, fails + 1
+                if fails > options.fails:
+                    break
+
+    def _sample_sizes(self, sampler: Sampler) -> tuple[tuple[int, int], tuple[int, int]]:
+        """By default, enough cells that a step visits each row of the longest mode."""
+        longest = max(end - begin for begin, end in pairwise(self.model.bounds))
+        usual = int(min(max(1000, longest // 2), sampler.cells))
+        sizes = self.options.samples or (usual, usual)
+        assert isinstance(sizes, tuple)
+        times = 50 if self.defaults is _STATIC else 4
+        value_sizes = self.options.value_samples or (times * sizes[0], times * sizes[1])
+        assert isinstance(value_sizes, tuple)
+        return sizes, value_sizes
+
+    def _set_rates(self) -> None:
+        rank, xp = self.model.rank, namespace(self.a)
+        views = (self.model.split(array, self.modes) for array in (self.a, self.rates))
+        for factor, rates in zip(*views, strict=True):
+            if self.options.rate is None:
+                size = xp.mean(xp.abs(factor[:, :rank]))
+                rates[:, :rank] = self.defaults.rate * size
+            else:
+                rates[:, :rank] = self.options.rate
+
+    def _step(self, sample: Sample, eps: float, history: History | None, rate: float) -> None:
+        model, gradient = self.model, self.gradient
+        y = sampled_gradient(self.loss, eps, sample, model.values(sample))
+        model.engine.mttkrp(model.rows, model.starts, sample.coords, y, self.modes, gradient)
+        if history:
+            terms = history.gradients(model.split(self.a, self.modes))
+            for view, term in zip(model.split(gradient, self.modes), terms, strict=True):
+                view += term
+        if self.options.regularization:
+            gradient += 2 * self.options.regularization * self.a
+        self.count[0] += 1
+        scale = rate * bias_correction(int(self.count[0]))
+        lower = 0.0 if self.loss.nonnegative else -math.inf
+        model.engine.step(self.a, gradient, self.moments, self.rates, scale, lower)
+
+    def _objective(self, check: Sample, eps: float, history: History | None) -> float:
+        """sum_i f(x_i, m_i) + history + mu sum_k ||A_k||^2, or NaN if the factors are not finite."""
+        value = sampled_loss(self.loss, eps, check, self.model.values(check))
+        value = value + self.options.regularization * namespace(self.a).sum(self.a * self.a)
+        if history:
+            value = value + history.value(self.model.split(self.a, self.modes))
+        return float(value) if math.isfinite(value := float(value)) else math.nan
+
+    def _rescale(self, check: Sample, eps: float) -> None:
+        """Scale the last mode by the best power of two, which steps would take long to find."""
+        m = self.model.values(check)
+
+        def cost(multiple: float) -> float:
+            return float(sampled_loss(self.loss, eps, check, multiple * m))
+
+        size, best = 1.0, cost(1.0)
+        if not math.isfinite(best):
+            raise InputError(f"the {self.loss.name} loss is not finite on this data")
+        if not self.loss.nonnegative and (flipped := cost(-1.0)) < best:
+            size, best = -1.0, flipped
+        for factor, limit in ((2.0, 400), (0.5, 400 if self.loss.nonnegative else 2)):
+            for _ in range(limit):
+                if not (value := cost(size * factor)) < best:
+                    break
+                size, best = size * factor, value
+        last = self.model.split(self.a, self.modes)[-1]
+        last *= size
+
+
+class Sampled(Solver):
+    """Each slice: solve the temporal row with the factors fixed, then the factors with it fixed."""
+
+    name = "adam"
+
+    def __init__(self, problem: Problem, factors: Factors) -> None:
+        self.problem, self.options = problem, problem.adam or Adam()
+        self.engine = engine_for(problem.device)
+        *spatial, self.rows = weights_in_time(factors)
+        self._build([*spatial, self.rows[[self.rows.any(axis=1).nonzero()[0].max(initial=0)]]])
+        self.window = Window(self.options, self.model.rows.shape[1], problem.seed)
+        for row in self.rows:
+            self.window.add(row)
+
+    def _build(self, factors: Factors) -> None:
+        self.shape, self.model = shape_of(factors[:-1]), _Model(self.engine, factors)
+        order, loss, options = len(self.shape), self.problem.loss, self.options
+        temporal = options.temporal or replace(options, rate=None, epochs=None, steps=None)
+        temporal = replace(temporal, regularization=options.regularization)
+        self.temporal = _Descent(self.model, range(order, order + 1), loss, temporal, _TEMPORAL)
+        self.spatial = _Descent(self.model, range(order), loss, options, _SPATIAL)
+
+    def grow(self, shape: Shape) -> None:
+        old, modes = self.spatial, range(len(shape))
+        factors = [self.model.factor(k) for k in range(len(shape) + 1)]
+        self._build([*map(extended, factors, shape), factors[-1]])
+        self.spatial.count[0] = old.count[0]
+        for half in range(2):
+            before, after = (
+                d.model.split(d.moments[half * d.a.shape[0] :, :], modes)
+                for d in (old, self.spatial)
+            )
+            for source, target in zip(before, after, strict=True):
+                target[: source.shape[0], :] = source
+                if half:  # a new row's first steps are then no longer than those of the others
+                    target[source.shape[0] :, :] = namespace(source).mean(source, axis=0)
+
+    def update(self, x: Tensor, decay: float) -> Floats:
+        rng = np.random.default_rng([self.problem.seed, int(self.window.clock[0]), 1])
+        x, xp = stack([x]), namespace(self.model.rows)
+        sampler = Sampler(self.engine, x, self.options.sampling)
+        eps, history = _eps(self.options, x), None
+        if self.options.window:
+            previous = xp.asarray(self.spatial.a, copy=True)
+            gram = self.engine.put(self.window.gram())
+            history = History(self.model.split(previous, self.spatial.modes), gram)
+        start = xp.asarray(self.temporal.a, copy=True)
+        with np.errstate(all="ignore"):  # an epoch that overflows is undone
+            self.temporal.reset()
+            self.temporal.run(sampler, eps, rng, rescale=self.temporal.options.rate is None)
+            self.spatial.run(sampler, eps, rng, history)
+        row = self.model.factor(len(self.shape))[0].copy()
+        if not row.any():  # rates are relative to the row, so it could never leave zero
+            self.temporal.a[...] = start
+        self.window.add(row)
+        return row
+
+    def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
+        rows = self.model.part(range(mode, mode + 1))
+        if not isinstance(ids, slice):
+            rows = namespace(rows).take(rows, self.engine.put(np.ascontiguousarray(ids)), axis=0)
+        return to_host(rows)[:, : self.model.rank]
+
+    def arrays(self) -> list[Array]:
+        window, rank = self.window, self.model.rank
+        padded = (self.model.rows, self.spatial.moments, window.rows)
+        return [
+            *(array[:, :rank] for array in padded),
+            self.spatial.count,
+            window.times,
+            window.clock,
+        ]
+
+    @staticmethod
+    def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
+        options, rng = problem.adam or Adam(), np.random.default_rng(problem.seed)
+        factors = start or [rng.random((size, problem.rank)) for size in tensor.shape]
+        factors = weights_in_time(factors)
+        if start is None:
+            factors[-1] *= np.linalg.norm(tensor.values.reshape(-1)) / np.linalg.norm(factors[-1])
+        if options.rate is not None:  # one rate for all modes needs them of one size
+            sizes = np.linalg.norm(factors[-1], axis=0) ** (1 / len(factors)) + 1e-30
+            factors = [
+                *(a * sizes for a in factors[:-1]),
+                factors[-1] / sizes ** (len(factors) - 1),
+            ]
+        model = _Model(engine_for(problem.device), factors)
+        options = replace(options, epochs=options.epochs or effort.sweeps)
+        descent = _Descent(model, range(len(factors)), problem.loss, options, _STATIC)
+        sampler = Sampler(model.engine, tensor, options.sampling)
+        with np.errstate(all="ignore"):
+            descent.run(sampler, _eps(options, tensor), rng, rescale=start is None, tol=effort.tol)
+        return [model.factor(mode) for mode in range(len(factors))]
+
+
+def _eps(options: Adam, x: Tensor) -> float:
+    return options.eps or _EPS * abs(float(x.values.sum())) / math.prod(x.shape) + 1e-100
+
+
+def _seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**62))

@@ -1,0 +1,163 @@
+"""Lists of factor matrices: their products with tensors, and the stacked form that kernels take."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.results import CP
+from thinstream.gcp import kernels
+from thinstream.gcp.lanes import padded_zeros
+from thinstream.gcp.tensors import Dense, Shape, Tensor
+
+Factors = list[Floats]
+
+
+class Stacked:
+    """Factors in one matrix, `rows`, with mode k from row `starts[k]`. Spare rows are zero."""
+
+    def __init__(self, shape: Shape, rank: int, room: Shape | None = None) -> None:
+        self.shape, self.rank = shape, rank
+        self.starts = np.cumsum([0, *(room or shape)], dtype=np.int64)
+        self.rows = padded_zeros(int(self.starts[-1]), rank)
+
+    @classmethod
+    def of(cls, factors: Sequence[Floats]) -> "Stacked":
+        stacked = cls(shape_of(factors), factors[0].shape[1])
+        stacked.fill(factors)
+        return stacked
+
+    def views(self) -> Factors:
+        return [
+            self.rows[start : start + size, : self.rank]
+            for start, size in zip(self.starts, self.shape, strict=False)
+        ]
+
+    def fill(self, factors: Sequence[Floats]) -> None:
+        for view, factor in zip(self.views(), factors, strict=True):
+            view[: len(factor)] = factor
+
+    def grown(self, shape: Shape) -> "Stacked":
+        """With zero rows added to reach `shape`, at an amortised cost per added row."""
+        sizes = list(zip(shape, np.diff(self.starts).tolist(), strict=True))
+        if all(size <= room for size, room in sizes):
+            self.shape = shape
+            return self
+        larger = Stacked(shape, self.rank, tuple(max(room, size * 3 // 2) for size, room in sizes))
+        larger.fill(self.views())
+        return larger
+
+
+def shape_of(factors: Sequence[Floats]) -> Shape:
+    return tuple(map(len, factors))
+
+
+def product(arrays: Sequence[Floats], skip: int | None = None) -> Floats:
+    """The elementwise product of all `arrays` but number `skip`."""
+    kept = (array for k, array in enumerate(arrays) if k != skip)
+    return math.prod(kept, start=np.ones(arrays[0].shape))
+
+
+def khatri_rao(factors: Sequence[Floats], rank: int) -> Floats:
+    """A row per cell of these modes, in C order."""
+    rows = factors[0] if factors else np.ones((1, rank))
+    for factor in factors[1:]:
+        rows = (rows[:, np.newaxis, :] * factor).reshape(-1, rank)
+    return rows
+
+
+def _halfway(shape: Shape) -> int:
+    """The split of the modes that makes the two Khatri-Rao products smallest."""
+    return min(range(1, len(shape) + 1), key=lambda k: math.prod(shape[:k]) + math.prod(shape[k:]))
+
+
+def reconstruct(factors: Sequence[Floats]) -> Floats:
+    shape, rank = shape_of(factors), factors[0].shape[1]
+    k = _halfway(shape)
+    return (khatri_rao(factors[:k], rank) @ khatri_rao(factors[k:], rank).T).reshape(shape)
+
+
+def cell_products(factors: Sequence[Floats], coords: Integers) -> Floats:
+    """(n, rank): each component's value at each cell."""
+    return product([factor[ids] for factor, ids in zip(factors, coords.T, strict=True)])
+
+
+def values_at(factors: Sequence[Floats], coords: Integers) -> Floats:
+    stacked, m = Stacked.of(factors), np.empty(len(coords))
+    kernels.model_values(stacked.rows, stacked.starts, coords, m)
+    return m
+
+
+def dense_mttkrp(values: Floats, factors: Sequence[Floats], mode: int) -> Floats:
+    """The unfolding along `mode` times the Khatri-Rao product of the other factors."""
+    shape, rank = values.shape, factors[0].shape[1]
+    # One matrix product removes the side of the tensor that does not hold `mode`.
+    k = _halfway(shape)
+    matrix = values.reshape(math.prod(shape[:k]), -1)
+    if mode < k:
+        side, partial = factors[:k], matrix @ khatri_rao(factors[k:], rank)
+    else:
+        side, partial, mode = factors[k:], matrix.T @ khatri_rao(factors[:k], rank), mode - k
+    if len(side) == 1:
+        return partial
+    before, after = khatri_rao(side[:mode], rank), khatri_rao(side[mode + 1 :], rank)
+    partial = partial.reshape(len(before), shape_of(side)[mode], len(after), rank)
+    return np.einsum("bir,br->ir", np.einsum("biar,ar->bir", partial, after), before)
+
+
+def mttkrp(tensor: Tensor, factors: Sequence[Floats], mode: int) -> Floats:
+    if isinstance(tensor, Dense):
+        return dense_mttkrp(tensor.values, factors, mode)
+    stacked = Stacked.of(factors)
+    out = padded_zeros(tensor.shape[mode], stacked.rank)
+    kernels.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, mode, mode + 1, out)
+    return out[:, : stacked.rank]
+
+
+def column_norms(factor: Floats) -> Floats:
+    return np.sqrt(np.einsum("ir,ir->r", factor, factor))
+
+
+def _or_one(sizes: Floats) -> Floats:
+    return np.where(sizes > 0, sizes, 1.0)
+
+
+def weights_in_time(factors: Sequence[Floats], by_sum: bool = False) -> Factors:
+    """The same model, with unit column norms (or sums) in every mode but the last."""
+    *spatial, time = factors
+    sizes = [_or_one(a.sum(axis=0) if by_sum else column_norms(a)) for a in spatial]
+    return [*(a / size for a, size in zip(spatial, sizes, strict=True)), time * product(sizes)]
+
+
+def canonical(factors: Sequence[Floats], single: bool) -> CP:
+    """Unit columns, descending weights, and a positive sum in each column outside the last mode."""
+    norms = [column_norms(factor) for factor in factors]
+    signs = [np.where(factor.sum(axis=0) < 0, -1.0, 1.0) for factor in factors[:-1]]
+    signs.append(product([np.ones(len(norms[0])), *signs]))
+    weights = product(norms)
+    order = np.argsort(-weights, kind="stable")
+    fits = weights.max() < np.finfo(np.float32).max
+    dtype = np.float32 if single and fits else np.float64
+    return CP(
+        weights[order].astype(dtype),
+        [
+            (factor.take(order, axis=1) * (sign / _or_one(norm))[order]).astype(dtype, copy=False)
+            for factor, sign, norm in zip(factors, signs, norms, strict=True)
+        ],
+    )
+
+
+def extended(factor: Floats, size: int, fill: Floats | float = 0.0) -> Floats:
+    """`factor` with rows of `fill` added, to `size` rows."""
+    rows = np.empty((size, factor.shape[1]))
+    rows[: len(factor)], rows[len(factor) :] = factor, fill
+    return rows
+
+
+def expand(factors: Sequence[Floats], used: Sequence[Integers], shape: Shape) -> Factors:
+    """Undo `tensors.compact`: the unused ids get zero rows."""
+    full = [np.zeros((size, factors[0].shape[1])) for size in shape]
+    for whole, ids, factor in zip(full, used, factors, strict=True):
+        whole[ids] = factor
+    return full

@@ -1,0 +1,184 @@
+"""Kernels that evaluate a CP model, and its gradient, at listed cells.
+
+`rows` holds every factor, one below the other and padded to whole lanes. Mode k begins at row
+`starts[k]`. `coords` is (n, order), and its ids are within their modes.
+"""
+
+import numpy as np
+
+from thinstream.algebra.arrays import Floats, Integers
+from thinstream.compiling import kernel
+from thinstream.gcp.lanes import WIDTH, load, prefetch, spread, store, total
+
+_AHEAD = 16  # cells between asking for a row and using it
+_BLOCK = 128  # cells whose products stay in the first-level cache between two passes
+TINY = 1e-250  # keeps a quotient finite where the model is zero
+
+
+@kernel()
+def model_values(rows: Floats, starts: Integers, coords: Integers, m: Floats) -> None:
+    """m[e] = sum_r prod_k A_k[coords[e, k], r]. O(n order rank)."""
+    for e in range(len(coords)):
+        value = spread(0.0)
+        for r in range(0, rows.shape[1], WIDTH):
+            product = load(rows, starts[0] + coords[e, 0], r)
+            for k in range(1, coords.shape[1]):
+                product = product * load(rows, starts[k] + coords[e, k], r)
+            value = value + product
+        m[e] = total(value)
+
+
+@kernel()
+def mttkrp(
+    rows: Floats, starts: Integers, coords: Integers, y: Floats, first: int, last: int, out: Floats
+) -> None:
+    """out_k[i] += the sum of y[e] prod_{j != k} A_j over the cells e with id i in mode k.
+
+    Done for modes `first` to `last - 1`; `out` begins at mode `first`. O(n order rank).
+    """
+    order = coords.shape[1]
+    after = np.empty((order, WIDTH))  # y times the product over the modes after k
+    for r in range(0, rows.shape[1], WIDTH):
+        for e in range(len(coords)):
+            product = spread(y[e])
+            for k in range(order - 1, first, -1):
+                store(after, k, 0, product)
+                product = product * load(rows, starts[k] + coords[e, k], r)
+            store(after, first, 0, product)
+            product = spread(1.0)
+            for k in range(last):
+                i = starts[k] + coords[e, k]
+                if k >= first:
+                    row = i - starts[first]
+                    store(out, row, r, load(out, row, r) + product * load(after, k, 0))
+                product = product * load(rows, i, r)
+
+
+@kernel(inline=True)
+def _count_per_rate(x: float, m: float, odds: bool) -> float:
+    """What multiplies a component's rate at a cell to give its expected count there.
+
+    A missing cell (x < 0) counts as what the model expects. Under Bernoulli odds, the gradient
+    1 / (1 + m) - x / m vanishes on average where 1 - x (1 + m) / m does. That is Poisson's gradient
+    for a count of x (1 + m), which needs no sum over the zeros.
+    """
+    return 1.0 if x < 0 else x / (m + TINY) + (x if odds else 0.0)
+
+
+@kernel()
+def expected_counts(
+    rows: Floats, starts: Integers, coords: Integers, x: Floats, odds: bool, m: Floats, out: Floats
+) -> None:
+    """Share each x[e] among the components, and add the shares to its row of `out` in each mode.
+
+    Also fills `m`, as `model_values` does. O(n order rank).
+    """
+    products = np.empty((_BLOCK, rows.shape[1]))
+    for begin in range(0, len(x), _BLOCK):
+        end = min(begin + _BLOCK, len(x))
+        for e in range(begin, end):
+            value = spread(0.0)
+            for r in range(0, rows.shape[1], WIDTH):
+                product = load(rows, starts[0] + coords[e, 0], r)
+                for k in range(1, coords.shape[1]):
+                    product = product * load(rows, starts[k] + coords[e, k], r)
+                store(products, e - begin, r, product)
+                value = value + product
+            m[e] = total(value)
+        for e in range(begin, end):
+            scale = spread(_count_per_rate(x[e], m[e], odds))
+            for k in range(coords.shape[1]):
+                i = starts[k] + coords[e, k]
+                for r in range(0, rows.shape[1], WIDTH):
+                    store(out, i, r, load(out, i, r) + scale * load(products, e - begin, r))
+
+
+@kernel()
+def _smoothed_products(
+    counts: Floats, starts: Integers, coords: Integers, scale: Floats, floor: Floats, out: Floats
+) -> None:
+    for e in range(len(coords)):
+        ahead = min(e + _AHEAD, len(coords) - 1)
+        for r in range(0, counts.shape[1], WIDTH):
+            product = spread(1.0)
+            for k in range(coords.shape[1]):
+                prefetch(counts, starts[k] + coords[ahead, k], r)
+                count = load(counts, starts[k] + coords[e, k], r)
+                product = product * (count * load(scale, k, r) + load(floor, k, r))
+            store(out, e, r, product)
+
+
+@kernel(inline=True)
+def _gradient_sums(products: Floats, x: Floats, odds: bool, s: Floats, y: Floats) -> None:
+    """For the model `products @ s[0]`: y = counts per rate, and s[1] = y @ products."""
+    width = s.shape[1]
+    for r in range(0, width, WIDTH):
+        store(s, 1, r, spread(0.0))
+    for begin in range(0, len(x), _BLOCK):
+        end = min(begin + _BLOCK, len(x))
+        for e in range(begin, end):
+            value = spread(0.0)
+            for r in range(0, width, WIDTH):
+                value = value + load(products, e, r) * load(s, 0, r)
+            y[e] = _count_per_rate(x[e], total(value), odds)
+        for r in range(0, width, WIDTH):
+            even, odd = load(s, 1, r), spread(0.0)  # two chains hide the latency of a sum
+            for e in range(begin, end):
+                even, odd = odd, even + load(products, e, r) * spread(y[e])
+            store(s, 1, r, even + odd)
+
+
+@kernel()
+def absorb(
+    counts: Floats,
+    starts: Integers,
+    coords: Integers,
+    x: Floats,
+    odds: bool,
+    scale: Floats,
+    floor: Floats,
+    gain: Floats,
+    steps: int,
+    enough: float,
+    products: Floats,
+    row: Floats,
+) -> None:
+    """Solve a slice's temporal `row` by multiplicative steps, and add its expected counts.
+
+    The factors are `counts_k * scale[k] + floor[k]`, with unit column sums. Cells past the end of
+    `x` are missing. Steps end when one lowers the loss by less than about `enough`. Every mode of
+    `counts` gains `gain * row` in its column sums. `products` is scratch. O(n (order + steps) rank).
+    """
+    rank, width, seen = len(row), counts.shape[1], len(x)
+    _smoothed_products(counts, starts, coords, scale, floor, products)
+    y = np.empty(len(coords))
+    s = np.empty((3, width))  # the row, its sums, and the share of each component that is observed
+    for r in range(width):
+        s[0, r] = row[r] if r < rank else 0.0
+        s[2, r] = 1.0
+    for e in range(seen, len(coords)):
+        y[e] = 1.0
+        for r in range(0, width, WIDTH):
+            store(s, 2, r, load(s, 2, r) + spread(-1.0) * load(products, e, r))
+    for step in range(steps):
+        _gradient_sums(products, x, odds, s, y)
+        progress = 0.0
+        for r in range(rank):
+            exposure = max(s[2, r], 1e-3)
+            ratio = s[1, r] / exposure
+            progress += s[0, r] * (ratio - 1) ** 2
+            row[r] = s[0, r] * (s[1, r] + (1 - exposure) * ratio)
+        if step == steps - 1 or (step > 0 and progress < enough):
+            break
+        for r in range(rank):
+            ratio = row[r] / (s[0, r] + TINY)
+            s[0, r] = row[r] * (min(np.sqrt(ratio), 1.5) if step > 0 else 1.0)  # over-relaxed
+    for r in range(rank):
+        s[1, r] = row[r] * gain[r]
+        s[0, r] *= gain[r]
+    for e in range(len(coords)):
+        for r in range(0, width, WIDTH):
+            share = spread(y[e]) * load(products, e, r) * load(s, 0 if e < seen else 1, r)
+            for k in range(coords.shape[1]):
+                i = starts[k] + coords[e, k]
+                store(counts, i, r, load(counts, i, r) + share)

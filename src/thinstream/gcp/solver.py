@@ -1,0 +1,106 @@
+"""What every solver offers, and the iteration that their batch fits share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.gcp.factors import Factors
+from thinstream.gcp.losses import Loss
+from thinstream.gcp.tensors import Shape, Tensor
+
+if TYPE_CHECKING:
+    from thinstream.gcp.options import Adam
+
+
+@dataclass(frozen=True)
+class Problem:
+    rank: int
+    loss: Loss
+    seed: int
+    adam: "Adam | None"
+    device: str
+
+
+class Effort(NamedTuple):
+    """A batch fit ends after `sweeps`, or when a sweep gains less than `tol` of the misfit."""
+
+    sweeps: int
+    tol: float
+
+
+class Solver(ABC):
+    """The factors of a stream, and the rule by which a slice moves them.
+
+    It starts from `factors`, a fit of earlier slices with time as the last mode. `rows` are those
+    slices' temporal rows, in the scaling that this solver uses.
+    """
+
+    name: str
+    shape: Shape
+    rows: Floats
+
+    @abstractmethod
+    def __init__(self, problem: Problem, factors: Factors) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
+        """Fit a whole tensor, which is not all zero."""
+
+    @abstractmethod
+    def update(self, x: Tensor, decay: float) -> Floats:
+        """Weigh the past by `decay`, learn the slice `x`, and return its temporal row."""
+
+    @abstractmethod
+    def grow(self, shape: Shape) -> None: ...
+
+    @abstractmethod
+    def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
+        """Rows of a factor, which the caller must not write to."""
+
+    @abstractmethod
+    def arrays(self) -> list[Array]:
+        """The whole state, as views: saving reads them, and loading writes into them."""
+
+    def factors(self) -> Factors:
+        return [self.factor(mode) for mode in range(len(self.shape))]
+
+
+Sweep = Callable[[Factors], tuple[Factors, float]]
+
+
+def converge(sweep: Sweep, factors: Factors, effort: Effort, nonnegative: bool) -> Factors:
+    """Repeat `sweep`, which returns better factors and a misfit, with Nesterov's momentum.
+
+    Alternating updates crawl along the narrow valleys of a CP loss; momentum crosses them in about
+    the square root of the sweeps. A sweep that raises the misfit is dropped, and momentum with it.
+    """
+    ahead, best, run, calm = factors, math.inf, 0, 0
+    for _ in range(effort.sweeps):
+        new, misfit = sweep(ahead)
+        if not misfit <= best:
+            if run <= 1:  # it rose without momentum: only rounding is left
+                break
+            ahead, run = factors, 0
+            continue
+        calm = calm + 1 if best - misfit <= effort.tol * abs(misfit) and run > 2 else 0
+        momentum = run / (run + 3)
+        ahead = [
+            _extrapolate(a, b, momentum, nonnegative) for a, b in zip(new, factors, strict=True)
+        ]
+        factors, best, run = new, misfit, run + 1
+        if calm == 3:
+            break
+    return factors
+
+
+def _extrapolate(new: Floats, old: Floats, momentum: float, nonnegative: bool) -> Floats:
+    ahead = new - old
+    ahead *= momentum
+    ahead += new
+    return np.maximum(ahead, 0.3 * new, out=ahead) if nonnegative else ahead
