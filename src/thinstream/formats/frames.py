@@ -1,0 +1,108 @@
+"""The columns of a pandas, Polars or Arrow table, or of a dict, as Arrow arrays."""
+
+import re
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from thinstream.errors import InputError
+from thinstream.formats.buffers import TEXT, to_numpy
+from thinstream.formats.rows import Rows, Unsettled, to_rows
+from thinstream.formats.schema import Schema, find_columns
+from thinstream.formats.spelling import Spelling
+
+
+def table_rows(
+    table: Any, schema: Schema, spellings: Mapping[str, Spelling]
+) -> tuple[Rows, dict[str, Spelling]]:
+    """All of `table` as events, and what `spellings` become once it has been read."""
+    columns = table_columns(table, schema.columns)
+    labels = {name: as_labels(name, columns[name]) for name in schema.label_columns}
+    spellings = {name: copy(spelling) for name, spelling in spellings.items()}
+    try:
+        rows, faults = to_rows(columns, schema, spellings, labels=labels)
+    except Unsettled as doubt:
+        faults = iter([doubt.fault])
+    for row, name, reason in faults:
+        # The reasons speak of the command's options.
+        reason = re.sub(r"--decimal .*", "the column as numbers", reason)
+        raise InputError(f"row {row}, column {name}: {reason.replace('--time-', 'time_')}")
+    return rows, spellings
+
+
+def table_columns(table: Any, wanted: Sequence[str]) -> dict[str, pa.Array]:
+    """The wanted columns alone, so that the others may hold anything. Nulls are refused."""
+    if isinstance(table, Mapping):
+        names = list(table)
+    elif not hasattr(table, "__arrow_c_stream__") or hasattr(table, "dtype"):
+        raise InputError(
+            "a Stream takes a pandas, Polars or Arrow table, or a dict of columns, "
+            f"not a {type(table).__name__}"
+        )
+    elif hasattr(table, "dtypes"):  # pandas and Polars
+        names = list(table.columns)
+    else:
+        table = pa.table(table)
+        names = table.column_names
+    positions = find_columns(wanted, [str(name) for name in names], "the table")
+    columns = {
+        name: arrow_column(name, table[names[position]])
+        for name, position in zip(wanted, positions, strict=True)
+    }
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
+        raise InputError(f"the columns must have one length, but {lengths}")
+    return columns
+
+
+def arrow_column(name: str, values: Any) -> pa.Array:
+    """One array, with text of any kind as `TEXT`. Nulls, and NaN from pandas, are refused."""
+    try:
+        if isinstance(values, str | bytes):
+            raise TypeError("it is one string")
+        if hasattr(values, "to_arrow"):
+            values = values.to_arrow()
+        elif not isinstance(values, pa.Array | pa.ChunkedArray):
+            values = pa.array(values, from_pandas=True)
+        column = _simplified(values)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"column {name} must be a sequence of one type: {error}") from None
+    if column.null_count:
+        row = np.argmax(to_numpy(column.is_null()))
+        raise InputError(f"row {row}, column {name}: the value is missing")
+    return column
+
+
+def _simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if values.type in (pa.string(), pa.string_view(), pa.null()):
+        values = values.cast(TEXT)
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    if not pa.types.is_dictionary(values.type):
+        return values
+    # Categories stay coded where they are text and fewer than the rows.
+    categories = _simplified(values.dictionary)
+    if categories.type != TEXT or categories.null_count or len(categories) > len(values):
+        return categories.take(values.indices)
+    return pa.DictionaryArray.from_arrays(values.indices.cast(pa.int32()), categories)
+
+
+def as_labels(name: str, column: pa.Array) -> pa.Array:
+    """Text or integers. Whole floats, which pandas makes of integers, are integers."""
+    kind = column.type
+    if kind == TEXT or pa.types.is_integer(kind) or pa.types.is_dictionary(kind):
+        return column
+    if pa.types.is_floating(kind):
+        numbers = to_numpy(column)
+        if not (finite := np.isfinite(numbers)).all():
+            row = int(np.argmin(finite))
+            raise InputError(f"row {row}, column {name}: {numbers[row]} is not a label")
+        if (np.abs(numbers) <= 2**53).all() and (numbers == np.floor(numbers)).all():
+            return column.cast(pa.int64())
+    try:
+        return column.cast(TEXT)
+    except pa.ArrowException:
+        raise InputError(f"column {name} holds {kind}, which cannot be labels") from None
