@@ -10,7 +10,11 @@ from typing import Annotated
 
 import typer
 
+from thinstream.cli.cp import cp
+from thinstream.cli.demo import demo
+from thinstream.cli.info import info
 from thinstream.cli.printing import say, warn
+from thinstream.cli.svd import svd
 from thinstream.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+for _command in (demo, svd, cp, info):
+    app.command()(_command)
 
 
 def _print_version(asked: bool) -> None:

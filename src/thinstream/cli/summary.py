@@ -1,0 +1,148 @@
+"""What a model or a stream holds: as plain data for `--json`, and as lines for a person."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from thinstream.algebra.results import CP, SVD
+from thinstream.cli.printing import say, say_table
+from thinstream.formats.schema import shortened
+from thinstream.formats.times import time_text
+
+Summary = dict[str, Any]
+
+_LEAST_LOADING = 0.05  # a quarter of a percent of a component
+_SPARK_WIDTH = 56
+
+
+def summarise(saved: Any, top: int) -> Summary:
+    """Facts about a Stream or a bare model, with each component's `top` labels in each mode."""
+    labelled = hasattr(saved, "schema")
+    model = saved.model if labelled else saved
+    result = model.result() if all(model.shape or (0,)) else None
+    summary: Summary = {"kind": type(model).__name__, "shape": list(model.shape or ())}
+    summary["relative_error"] = getattr(model, "error", None)
+    for name in ("error_is_exact", "rank", "ranks", "tol", "half_life", "now", "cells", "norm"):
+        if hasattr(model, name):
+            summary[name] = getattr(model, name)
+    if hasattr(model, "loss"):
+        summary |= {"loss": model.loss.name, "slices": len(model)}
+    if isinstance(result, SVD):
+        summary["singular_values"] = result.s
+    elif isinstance(result, CP):
+        summary["weights"] = result.weights
+    if not labelled:
+        return summary
+    schema = saved.schema
+    summary |= {"rows": saved.rows, "shape": list(saved.shape), "modes": list(schema.modes)}
+    summary |= {"time": schema.time, "weight": schema.weight, "dated": saved.dated}
+    summary["shared_labels"] = saved.shared_labels
+    members = saved.strongest(top) if result is not None else {}
+    summary["components"] = [
+        {"members": dict(zip(members, ([m._asdict() for m in ms] for ms in each), strict=True))}
+        for each in zip(*members.values(), strict=False)
+    ]
+    if isinstance(result, CP):
+        summary |= {"every": schema.every, "slice_starts": saved.slices()}
+        for component, activity in zip(summary["components"], result.factors[-1].T, strict=True):
+            component["activity"] = activity
+    return summary
+
+
+def say_summary(summary: Summary) -> None:
+    """Print the headline, the error and the components."""
+    say(_headline(summary))
+    if starts := summary.get("slice_starts"):
+        every = f" of {summary['every']}" if summary["every"] else ""
+        say(f"{summary['slices']:,} slices{every}, shown from {starts[0]} to {starts[-1]}.")
+    if summary.get("half_life") and summary.get("now") is not None:
+        dated = summary.get("dated", False)
+        half_life = f"{summary['half_life']:,.10g}{' s' if dated else ''}"
+        say(f"Half-life {half_life}, as of {time_text(summary['now'], dated)}.")
+    if (error := summary["relative_error"]) is not None:
+        exact = summary.get("error_is_exact")
+        say(
+            f"Relative error {error:.4g} (exact)."
+            if exact
+            else f"Relative error at most {_rounded_up(error)}."
+        )
+    strengths: Any = summary.get("singular_values", summary.get("weights", ()))
+    if "components" not in summary:
+        if len(strengths):
+            name = "Weights" if "weights" in summary else "Singular values"
+            say(f"{name}: {', '.join(map(_number, strengths))}")
+        return
+    used = int(np.count_nonzero(np.asarray(strengths) > 1e-12 * max(strengths, default=0)))
+    for index in range(used):
+        say()
+        _say_component(summary, index, strengths[index])
+    if used < len(strengths):
+        say()
+        say(f"The data fills only {used} of the {len(strengths)} components.")
+
+
+def _headline(summary: Summary) -> str:
+    kind = summary["kind"].removeprefix("Streaming")
+    rank = summary.get("rank") or ",".join(map(str, summary.get("ranks") or (0,)))
+    loss = f" ({summary['loss']} loss)" if "loss" in summary else ""
+    if "rows" not in summary:
+        shape = " x ".join(f"{size:,}" for size in summary["shape"]) or "no data"
+        slices = f", over {summary['slices']:,} slices" if "slices" in summary else ""
+        return f"Rank-{rank} {kind}{loss} of {shape}{slices}."
+    sizes = zip(summary["shape"], summary["modes"], strict=True)
+    shape = " x ".join(f"{_mode_name(mode)} ({size:,})" for size, mode in sizes)
+    return f"Rank-{rank} {kind}{loss} of {summary['rows']:,} rows: {shape}."
+
+
+def _say_component(summary: Summary, index: int, strength: float) -> None:
+    component = summary["components"][index]
+    members, sign = component["members"], 1.0
+    if "weights" in summary:
+        say(f"Component {index + 1}: weight {_number(strength)}")
+    else:
+        share = (strength / summary["norm"]) ** 2
+        say(f"Component {index + 1}: singular value {_number(strength)}, {share:.1%} of the energy")
+        # A pair of singular vectors may change sign together, and plus is easier to read.
+        sign = np.sign(next(iter(members.values()))[0]["loading"])
+    lines = [
+        (
+            _mode_name(mode),
+            ", ".join(
+                f"{shortened(str(member['label']))} ({sign * member['loading']:.2f})"
+                for place, member in enumerate(strongest)
+                if place == 0 or abs(member["loading"]) >= _LEAST_LOADING
+            ),
+        )
+        for mode, strongest in members.items()
+    ]
+    if "activity" in component:
+        activity = component["activity"]
+        peak = summary["slice_starts"][np.argmax(np.abs(activity))]
+        lines.append(("activity", f"{_sparkline(activity)}  peak {peak}"))
+    say_table(lines)
+
+
+def _mode_name(mode: str) -> str:
+    return f"column {mode}" if mode[0].isdigit() and mode.partition(":")[0].isdigit() else mode
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def _rounded_up(bound: float) -> str:
+    """Four digits that are still an upper bound."""
+    if 0 < bound < np.inf and float(f"{bound:.4g}") < bound:
+        bound = float(f"{bound:.4g}") + 10 ** (np.floor(np.log10(bound)) - 3)
+    return f"{bound:.4g}"
+
+
+def _sparkline(values: Any) -> str:
+    """A bar for each slice, or for the mean of a few, on a scale that includes zero."""
+    bars = "▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else "_.-:=+*#"
+    means = np.array(
+        [part.mean() for part in np.array_split(values, min(len(values), _SPARK_WIDTH))]
+    )
+    low, high = min(means.min(), 0), max(means.max(), 0)
+    return "".join(bars[round(7 * (mean - low) / (high - low or 1))] for mean in means.tolist())
