@@ -26,6 +26,18 @@ _BLOB = struct.Struct("<QI")  # length, checksum
 _CHECKSUM = struct.Struct("<I")
 _START = _HEADER.size + _CHECKSUM.size
 _LONGEST_NOTE = 1 << 28
+# The preset dictionary of every note. It is part of the format: a changed byte breaks old files.
+_WORDS = (
+    b'"Conventions":"CF-1.","history":"title":"source":"institution":"comment":"cell_methods":'
+    b'"valid_min":"valid_max":"scale_factor":"add_offset":"missing_value":"coordinates":"bounds":'
+    b'"calendar":"gregorian","days since 1970-01-01 00:00:00","hours since ","seconds since ",'
+    b'"axis":"standard_name":"long_name":"units":"degrees_north","degrees_east","latitude",'
+    b'"longitude","_FillValue":{"<f4":-9999.0}},"_FillValue":{"<f8":NaN}},'
+    b'{"tol":0.001,"relative_to":"spread","max_error":null,"variable_axis":null,"time_dim":"time",'
+    b'"attrs":{},"variables":[["data","coded",["dim_0","dim_1","dim_2"],"<f8",0,{},false,null],'
+    b'["time","exact",[],[],"<i4",0,{},false,null],["lat","fixed",["lat","lon"],"<f4",null,{},'
+    b'false,null]]}{"steps":,"series":{"time":"<i8"},"inputs":[[]],"parts":[['
+)
 
 Mode = Literal["x", "w", "a"]
 
@@ -104,55 +116,58 @@ class Writer:
         self._file = os.fdopen(os.open(path, flags, 0o666), "rb+", buffering=0)
         try:
             lock(self._file, path)
-            if mode == "a" and os.fstat(self._file.fileno()).st_size:
+            used = os.fstat(self._file.fileno()).st_size > 0
+            if used and mode == "a":
                 self.log = scan(path)
             else:
                 self.log = Log(Path(path).absolute(), [], closed=False)
-                self.keep(0)
+                self._write_header(closed=False, sync=used)
+                self._file.truncate(_START)
         except BaseException:
             self._file.close()
             raise
 
     def append(self, note: Any, blobs: Sequence[bytes] = ()) -> Record:
-        """Add a record durably. If this fails, the log is as it was and the call can be retried."""
-        text = zlib.compress(json.dumps(note, separators=(",", ":")).encode(), 9, wbits=-15)
+        """Add a record, which readers see after `commit`. If this fails it can be tried again."""
+        deflate = zlib.compressobj(9, wbits=-15, zdict=_WORDS)
+        text = deflate.compress(json.dumps(note, separators=(",", ":")).encode()) + deflate.flush()
         table = b"".join(_BLOB.pack(len(blob), zlib.crc32(blob)) for blob in blobs)
         head = _RECORD.pack(len(text), len(blobs), zlib.crc32(table + text)) + table + text
         self._write(self.log.end, head, *blobs)
         record = _read_record(self._file, self.log.end, self._file.tell())
         if record is None:
             raise OSError(errno.EIO, "a record did not read back as written", str(self.log.path))
-        self._commit(record.end)
         self.log.records.append(record)
         return record
 
     def keep(self, count: int) -> None:
-        """Drop all but the first `count` records."""
-        self._commit(self.log.records[count - 1].end if count else _START)
+        """Drop all but the first `count` records, durably."""
         del self.log.records[count:]
-        self._file.truncate(self.log.end)
+        self.commit()
 
-    def finish(self) -> None:
-        """Mark the log as closed by its writer, and drop what a killed one left."""
-        self._commit(self.log.end, closed=True)
+    def commit(self, closed: bool = False) -> None:
+        """Make the records durable and visible, and drop whatever lies beyond them."""
+        self._write(0, sync=True)
+        self._write_header(closed, sync=True)
         self._file.truncate(self.log.end)
 
     def release(self) -> None:
         self._file.close()
 
-    def _commit(self, length: int, closed: bool = False) -> None:
-        header = _HEADER.pack(MAGIC, FORMAT_VERSION, closed, length)
-        self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)))
+    def _write_header(self, closed: bool, sync: bool) -> None:
+        header = _HEADER.pack(MAGIC, FORMAT_VERSION, closed, self.log.end)
+        self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)), sync=sync)
         self.log.closed = closed
 
-    def _write(self, offset: int, *pieces: bytes) -> None:
+    def _write(self, offset: int, *pieces: bytes, sync: bool = False) -> None:
         try:
             self._file.seek(offset)
             for piece in pieces:
                 rest = memoryview(piece)
                 while rest:
                     rest = rest[self._file.write(rest) :]
-            os.fsync(self._file.fileno())
+            if sync:
+                os.fsync(self._file.fileno())
         except OSError as error:  # a full disk, say: name the file
             raise OSError(error.errno, error.strerror, str(self.log.path)) from error
 
@@ -213,7 +228,8 @@ def _read_record(file: BinaryIO, offset: int, limit: int) -> Record | None:
     if zlib.crc32(data) != checksum:
         return None
     try:
-        note = json.loads(zlib.decompressobj(-15).decompress(data[table_size:], _LONGEST_NOTE))
+        inflate = zlib.decompressobj(-15, zdict=_WORDS)
+        note = json.loads(inflate.decompress(data[table_size:], _LONGEST_NOTE))
     except (zlib.error, ValueError, RecursionError):
         return None
     blobs = []

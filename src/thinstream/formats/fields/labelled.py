@@ -1,0 +1,230 @@
+"""NetCDF, HDF5 and Zarr files, and xarray objects, as fields."""
+
+import math
+import mmap
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream.algebra.arrays import Array
+from thinstream.errors import InputError
+from thinstream.formats.fields import conventions
+from thinstream.formats.fields.layout import TIME, Box, Fields
+from thinstream.formats.fields.staging import (
+    Stored,
+    axis_number,
+    stored_fields,
+    unnamed_dims,
+)
+
+_TIME_NAMES = {"t", "time", "times", "timestep", "timesteps", "time_step", "time_counter"}
+_LATER_NAMES = {"step", "steps", "snapshot", "frame", "iteration", "record", "date"}
+_CHUNK_CACHE = 1 << 20
+_UNWRITTEN = 9.969209968386869e36  # what NetCDF leaves in float cells that were never written
+
+
+def open_labelled(path: Path, engine: str, time_dim: str | None, one_snapshot: bool) -> Fields:
+    """A file's variables as they are stored. One in a group is named `group/variable`."""
+    groups = _open_groups(path, engine)
+
+    def close() -> None:
+        for dataset in groups.values():
+            dataset.close()
+
+    try:
+        variables, dims, attrs = _flatten(groups)
+        arrays = {name: _stored(f"{path}: {name}", v) for name, v in variables.items()}
+        if all(dim.startswith("phony_dim_") for names in dims.values() for dim in names):
+            dims, found = (
+                unnamed_dims(str(path), arrays, _axis_of(time_dim, dims), one_snapshot),
+                TIME,
+            )
+        elif one_snapshot:
+            found = time_dim or scalar_time(variables) or TIME
+        else:
+            unlimited = groups["/"].encoding.get("unlimited_dims", ())
+            found = _time_dim(str(path), variables, dims, unlimited, time_dim)
+        return stored_fields(str(path), found, arrays, dims, attrs, close)
+    finally:
+        close()  # xarray opens the file again when it is read
+
+
+def _open_groups(path: Path, engine: str) -> dict[str, Any]:
+    import xarray as xr
+
+    options: dict[str, Any] = {"engine": engine, "decode_cf": False, "cache": False}
+    if engine == "zarr":
+        require_zarr()
+    else:
+        import netCDF4
+
+        # Each chunk is read once, and the default cache takes up to 64 MB a variable.
+        netCDF4.set_chunk_cache(_CHUNK_CACHE)
+        options["auto_complex"] = True
+        _check_classic_length(path)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            groups = xr.open_groups(path, **options)
+    except (OSError, ValueError, KeyError, RuntimeError, TypeError, AttributeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} is damaged or cannot be read: {reason}") from None
+    for warning in caught:
+        if "skipping" in str(warning.message):
+            raise InputError(f"{path} cannot be read in full: {warning.message}")
+    return groups
+
+
+def _check_classic_length(path: Path) -> None:
+    """Past the end of a cut NetCDF-3 file the library reads zeros; in memory it refuses."""
+    import netCDF4
+
+    with path.open("rb") as file:
+        if file.read(3) != b"CDF":
+            return
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # It also refuses some whole files that are nearly all header. The real opening judges those.
+    with suppress(OSError), netCDF4.Dataset(str(path), memory=mapped) as dataset:
+        dataset.set_auto_maskandscale(False)
+        dataset.set_auto_chartostring(False)
+        for name, variable in dataset.variables.items():
+            try:
+                if variable.size:
+                    variable[(-1,) * variable.ndim or ...]
+            except (RuntimeError, OSError):
+                raise InputError(f"{path} is damaged: it ends before all of {name}") from None
+
+
+def require_zarr() -> Any:
+    try:
+        import zarr
+    except ImportError:
+        raise InputError("Zarr needs an extra: pip install 'thinstream[zarr]'") from None
+    return zarr
+
+
+def _flatten(
+    groups: Mapping[str, Any],
+) -> tuple[dict[str, Any], dict[str, tuple[str, ...]], dict[str, dict[str, Any]]]:
+    variables, dims, sizes = {}, {}, dict[str, int]()
+    attrs: dict[str, dict[str, Any]] = {"": {}}
+    for group, dataset in groups.items():
+        prefix = f"{group.strip('/')}/".lstrip("/")
+        attrs[""] |= {prefix + key: value for key, value in dataset.attrs.items()}
+        for name, variable in dataset.variables.items():
+            variables[prefix + name] = variable
+            attrs[prefix + name] = dict(variable.attrs)
+            dims[prefix + name] = tuple(
+                dim if sizes.setdefault(dim, size) == size else f"{dim}_{size}"
+                for dim, size in zip(variable.dims, variable.shape, strict=True)
+            )
+    return variables, dims, attrs
+
+
+def _stored(source: str, variable: Any) -> Stored:
+    implicit = variable.dtype.kind == "f" and "_FillValue" not in variable.attrs
+
+    def read(box: Box) -> NDArray[Any]:
+        try:
+            values = np.asarray(variable[box].values)
+        except (OSError, RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"{source} is damaged or cannot be read: {error}") from None
+        if implicit and values.itemsize > 2 and (unwritten := values == _UNWRITTEN).any():
+            return np.where(unwritten, values.dtype.type(np.nan), values)
+        return values
+
+    chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
+    regular = chunks and all(isinstance(size, int) for size in chunks)
+    return Stored(variable.shape, variable.dtype, read, tuple(chunks) if regular else None)
+
+
+def _axis_of(time_dim: str | None, dims: Mapping[str, tuple[str, ...]]) -> str | None:
+    """The NetCDF library's name for an unnamed dimension, as an axis."""
+    owners = sorted((names for names in dims.values() if time_dim in names), key=len)
+    return str(owners[-1].index(str(time_dim))) if owners else time_dim
+
+
+def is_time(name: str, variable: Any | None) -> bool:
+    """Whether a dimension or scalar of this name, with this coordinate, is plainly time."""
+    if name.lower() in _TIME_NAMES:
+        return True
+    if variable is None:
+        return False
+    attrs = variable.attrs
+    return (
+        str(attrs.get("axis")).upper() == "T"
+        or str(attrs.get("standard_name")) == "time"
+        or conventions.counts_dates(attrs)
+        or conventions.counts_dates(variable.encoding)
+        or variable.dtype.kind == "M"
+    )
+
+
+def scalar_time(variables: Mapping[str, Any]) -> str | None:
+    """The name of the scalar that says when a lone snapshot was taken."""
+    names = [name for name, v in variables.items() if v.ndim == 0 and is_time(name, v)]
+    return min(names, key=lambda name: name.lower() not in _TIME_NAMES, default=None)
+
+
+def _time_dim(
+    source: str,
+    variables: Mapping[str, Any],
+    dims: Mapping[str, tuple[str, ...]],
+    unlimited: Iterable[str],
+    asked: str | None,
+) -> str:
+    """The dimension to stream along, or the name of a scalar time if the file is one snapshot."""
+    used = list(dict.fromkeys(dim for names in dims.values() for dim in names))
+    largest = dims[max(variables, key=lambda name: math.prod(variables[name].shape))]
+    if asked is not None:
+        if asked in used or (asked in variables and variables[asked].ndim == 0):
+            return asked
+        if len(alike := [dim for dim in used if dim.lower() == asked.strip().lower()]) == 1:
+            return alike[0]
+        if asked.removeprefix("-").isdecimal():
+            return largest[axis_number(source, asked, len(largest))]
+        raise InputError(f"{source} has no dimension {asked!r}; it has {', '.join(used)}")
+    scalar = scalar_time(variables)
+    tests: list[Callable[[str], bool]] = [
+        lambda dim: dim.lower() in _TIME_NAMES and dim in largest,
+        lambda dim: is_time(dim, variables.get(dim)) and dim in largest,
+        lambda dim: is_time(dim, variables.get(dim)),
+        lambda dim: not scalar and (dim.lower() in _LATER_NAMES or dim.lower().endswith("time")),
+        lambda dim: not scalar and dim in unlimited and not _is_space(variables.get(dim)),
+    ]
+    for test in tests:
+        if len(found := [dim for dim in used if test(dim)]) == 1:
+            return found[0]
+    raise InputError(
+        f"cannot tell which dimension of {source} is time; give --time-dim with one of "
+        f"{', '.join(used)}, or --one-per-file if each file is one snapshot"
+    )
+
+
+def _is_space(coordinate: Any | None) -> bool:
+    return coordinate is not None and str(coordinate.attrs.get("axis")).upper() in ("X", "Y", "Z")
+
+
+def one_snapshot(fields: Fields) -> Fields:
+    """Fields without a time dimension, as one snapshot: all but their coordinates vary."""
+    if fields.varying:
+        raise InputError(f"{fields.source} has the dimension {fields.time_dim}: it is no snapshot")
+    fixed = conventions.descriptive(fields.variables, fields.attrs) - {fields.time_dim}
+    if clock := fields.variables.get(fields.time_dim):
+        fixed.discard(str(clock.attrs.get("bounds")))
+    variables = {
+        name: variable if name in fixed else replace(variable, time_axis=0)
+        for name, variable in fields.variables.items()
+    }
+
+    def read(name: str, times: slice) -> Array:
+        values = fields.read(name, times)
+        return values if variables[name].time_axis is None else values[None, ...]
+
+    return replace(fields, length=1, variables=variables, read=read)

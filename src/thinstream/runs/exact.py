@@ -1,0 +1,94 @@
+"""What a run keeps exactly: attributes as JSON, and arrays as deflated differences."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream.errors import InputError
+
+
+def dtype_to_json(dtype: np.dtype[Any]) -> Any:
+    return np.lib.format.dtype_to_descr(dtype)
+
+
+def dtype_from_json(text: Any) -> np.dtype[Any]:
+    if isinstance(text, str):
+        return np.dtype(text)
+    return np.dtype(
+        [(name, dtype_from_json(kind), *map(tuple, rest)) for name, kind, *rest in text]
+    )
+
+
+def attrs_to_json(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
+    """A NumPy value becomes `{dtype: value}`, so that it comes back in its own type."""
+
+    def convert(value: Any, key: str) -> Any:
+        if isinstance(value, str):
+            return str(value)
+        if isinstance(value, bytes):
+            return {"bytes": value.decode("latin-1")}
+        if isinstance(value, np.ndarray | np.generic):
+            if value.dtype.kind in "biuf" and value.itemsize <= 8:
+                return {value.dtype.str: value.tolist()}
+            return {value.dtype.str: np.asarray(value).astype(str).tolist()}
+        if isinstance(value, Mapping):
+            return {"mapping": attrs_to_json(value, owner)}
+        if isinstance(value, list | tuple):
+            return [convert(item, key) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise InputError(f"the attribute {key} of {owner} is a {type(value).__name__}; give text")
+
+    return {str(key): convert(value, key) for key, value in attrs.items()}
+
+
+def attrs_from_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((kind, content),) = value.items()
+        if kind == "bytes":
+            return content.encode("latin-1")
+        return attrs_from_json(content) if kind == "mapping" else np.array(content, kind)[()]
+
+    return {key: convert(value) for key, value in attrs.items()}
+
+
+def fixed_width(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """`values`, with text of varying length padded to one width."""
+    if values.dtype.kind not in "OT":
+        return values
+    items = values.ravel().tolist()
+    for kind in (str, bytes):
+        if all(isinstance(item, kind) for item in items):
+            return np.array(items, kind).reshape(values.shape)
+    raise InputError(f"{name} holds Python objects other than text, which cannot be stored")
+
+
+def pack(values: NDArray[Any]) -> bytes:
+    """Differences along axis 0 of the values' bits, split into byte planes and deflated."""
+    words = np.ascontiguousarray(values).reshape(-1).view(_word(values.dtype))
+    rows = words.reshape(len(values) if values.ndim and words.size else 1, -1)
+    steps = np.concatenate([rows[:1], np.diff(rows, axis=0)])
+    planes = steps.reshape(-1, 1).view(np.uint8).T.tobytes()
+    return zlib.compress(planes, 6 if len(planes) < 1 << 20 else 1, wbits=-15)
+
+
+def unpack(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    word, size = _word(dtype), math.prod(shape) * dtype.itemsize
+    if not size:
+        return np.empty(shape, dtype)
+    planes = np.frombuffer(zlib.decompressobj(-15).decompress(data, size), np.uint8)
+    steps = planes.reshape(word.itemsize, -1).T.copy().view(word)
+    rows = np.cumsum(steps.reshape(shape[0] if shape else 1, -1), axis=0, dtype=word)
+    return rows.reshape(-1).view(dtype).reshape(shape)
+
+
+def _word(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(f"<u{math.gcd(dtype.itemsize, 8)}")

@@ -1,0 +1,278 @@
+"""`open` and `Run`: read parts of a compressed run, decoding only the segments that they touch."""
+
+import bisect
+import math
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream.archive import log
+from thinstream.errors import ArchiveError, InputError
+from thinstream.formats.fields import conventions
+from thinstream.formats.fields.layout import Box, Variable, box_shape
+from thinstream.runs.contents import Contents, Segment
+from thinstream.runs.gaps import Gaps, read_sides
+from thinstream.runs.selecting import select
+from thinstream.runs.summary import summarise
+
+
+def open(path: str | os.PathLike[str], salvage: bool = False) -> "Run":
+    """Open a compressed run. It shows the snapshots that were sealed at this moment.
+
+    With `salvage`, a damaged file gives the snapshots before the first damage.
+    """
+    contents = Contents(log.scan(path, salvage))
+    for index, segment in enumerate(contents.segments if salvage else ()):
+        try:
+            contents.verify_segment(segment)
+        except ArchiveError as error:
+            contents.log.damage = str(error)
+            del contents.segments[index:]
+            break
+    return Run(contents)
+
+
+class Run:
+    """A compressed run. `run["u"][5, :10]` reads part of a variable; `len(run)` counts snapshots.
+
+    It holds no file open and nothing decoded, so it can be shared by threads and pickled.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self.time_dim = contents.layout.time_dim
+        self.attrs = contents.layout.attrs
+        self.variables = {
+            name: RunVariable(contents, name, variable)
+            for name, variable in contents.variables().items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.variables
+
+    def __getitem__(self, key: Any) -> Any:
+        """A variable by name; or, if just one is compressed, a part of that one."""
+        if not isinstance(key, str):
+            return self._only()[key]
+        if key not in self.variables:
+            raise InputError(f"the run has no variable {key!r}; it has {', '.join(self.variables)}")
+        return self.variables[key]
+
+    def _only(self) -> "RunVariable":
+        names = self.data_names()
+        if len(names) != 1:
+            raise InputError(
+                f"name one of the run's variables: {', '.join(names) or 'it is empty'}"
+            )
+        return self.variables[names[0]]
+
+    def data_names(self) -> list[str]:
+        """The compressed variables or, if there are none, all that vary but the coordinates."""
+        stored = {name: variable.stored for name, variable in self.variables.items()}
+        skipped = conventions.descriptive(stored, self.attrs) | {self.time_dim}
+        varying = [n for n, v in stored.items() if v.time_axis is not None and n not in skipped]
+        return list(self.contents.layout.coded) or varying
+
+    @property
+    def times(self) -> NDArray[Any]:
+        """Each snapshot's time, as dates where its units say so; without times, its index."""
+        if self.time_dim not in self.variables:
+            return np.arange(len(self))
+        variable = self.variables[self.time_dim]
+        units = conventions.clock({self.time_dim: variable.stored}, self.time_dim)
+        try:
+            return conventions.to_dates(variable[...], units)
+        except ValueError:
+            return variable[...]
+
+    def to_xarray(self, *names: str, decode_times: bool = True, **box: slice) -> Any:
+        """Load variables (default: all) and their coordinates. `box` slices dimensions by name."""
+        import xarray as xr
+
+        chosen = select(self, names, box)
+        variables = {}
+        for name, variable in chosen.variables.items():
+            values = chosen.whole(name)
+            if variable.masked:
+                values, variable = (
+                    conventions.decode(variable, values),
+                    conventions.decoded(variable),
+                )
+            values = np.moveaxis(values, 0, variable.time_axis) if variable.time_axis else values
+            dims = variable.with_time(variable.dims, self.time_dim)
+            variables[name] = xr.Variable(dims, values, variable.attrs)
+        return xr.decode_cf(
+            xr.Dataset(variables, attrs=self.attrs), decode_times=decode_times
+        ).load()
+
+    def summary(self) -> dict[str, Any]:
+        """Sizes, settings, and each variable's ranks and achieved error; nothing is decoded."""
+        return summarise(self)
+
+    def verify(self) -> None:
+        """Check every checksum, raising `ArchiveError` at the first that fails."""
+        self.contents.verify()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Nothing is held open; this lets a run stand in for a file."""
+
+    def __repr__(self) -> str:
+        names = ", ".join(self.data_names())
+        return (
+            f"<Run {str(self.contents.log.path)!r}: {len(self)} snapshots of {names or 'nothing'}>"
+        )
+
+
+class RunVariable:
+    """A lazy array, indexed like NumPy's with integers and slices, in the source's own axis order.
+
+    Indexing gives unpacked values with NaN for fill values; `raw` gives them as stored.
+    """
+
+    def __init__(self, contents: Contents, name: str, stored: Variable) -> None:
+        self._contents, self.name, self.stored = contents, name, stored
+        plain = stored if stored.masked else conventions.decoded(stored)
+        self.dims: tuple[str, ...] = stored.with_time(stored.dims, contents.layout.time_dim)
+        self.shape: tuple[int, ...] = stored.with_time(stored.shape, len(contents))
+        self.ndim, self.dtype, self.attrs = len(self.shape), plain.dtype, plain.attrs
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{dim}: {size}" for dim, size in zip(self.dims, self.shape, strict=True))
+        return f"<RunVariable {self.name} ({sizes}) {self.dtype}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(conventions.decode(self.stored, np.asanyarray(self.raw(...))), dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Along axis 0; where that is time, each segment is decoded once."""
+        if self.stored.time_axis != 0:
+            return iter(self[...])
+        return (row for block in self.blocks(range(len(self))) for row in self._plain(block))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._plain(self.raw(key))[()] if self.ndim else self._plain(self.raw(key))
+
+    def _plain(self, values: Any) -> Any:
+        values = np.asanyarray(values)
+        return values if self.stored.masked else conventions.decode(self.stored, values)
+
+    def raw(self, key: Any) -> NDArray[Any]:
+        """The stored values at `key`: still packed, and with their fill values."""
+        ranges, after = _parse(key, self.shape, self.name)
+        axis = self.stored.time_axis
+        times = range(0) if axis is None else ranges.pop(axis)
+        values = self.read(times, tuple(slice(r.start, r.stop, r.step) for r in ranges))
+        if axis:
+            values = values.transpose(*range(1, axis + 1), 0, *range(axis + 1, values.ndim))
+        return values[*after, ...]
+
+    def read(self, times: range, box: Box) -> NDArray[Any]:
+        """Stored values with time on axis 0. All steps are positive."""
+        if self.stored.time_axis is None:
+            return self._contents.read_exact(self.name)[*box, ...].astype(self.stored.dtype)
+        shape = (len(times), *box_shape(box, self.stored.shape))
+        out = (np.ma.empty if self.stored.masked else np.empty)(shape, self.stored.dtype)
+        at = 0
+        for block in self.blocks(times, box) if math.prod(shape) else ():
+            out[at : at + len(block)] = block
+            at += len(block)
+        return out
+
+    def blocks(self, times: range, box: Box = ()) -> Iterator[NDArray[Any]]:
+        """What `read` returns, in consecutive blocks of bounded size."""
+        segments = self._contents.segments
+        box = box + (slice(None),) * (len(self.stored.shape) - len(box))
+        while times:
+            segment = segments[bisect.bisect(segments, times[0], key=lambda s: s.start) - 1]
+            own = range(
+                times[0] - segment.start, min(times.stop - segment.start, segment.steps), times.step
+            )
+            if self.name not in self._contents.layout.coded:
+                values = self._contents.read_exact(self.name, segment)
+                yield values[own.start : own.stop : own.step, *box].astype(self.stored.dtype)
+            else:
+                yield from self._decoded(segment, own, box)
+            times = times[len(own) :]
+
+    def _decoded(self, segment: Segment, steps: range, box: Box) -> Iterator[NDArray[Any]]:
+        from thinstream.compression import decode_blocks
+
+        contents, gaps = self._contents, Gaps(self.stored)
+        axis = contents.layout.coded[self.name]
+        shape = (segment.stored, *contents.layout.part_shape(self.name))
+        inner = (
+            slice(steps.start, steps.stop, steps.step),
+            *(s for k, s in enumerate(box) if k != axis),
+        )
+        parts = [
+            decode_blocks(
+                contents.read(segment.coded[self.name, index], self.name, segment),
+                shape,
+                gaps.dtype,
+                inner,
+            )
+            for index in ([0] if axis is None else range(self.stored.shape[axis])[box[axis]])
+        ]
+        sides = segment.sides.get(self.name)
+        bits = None if sides is None else contents.read(sides, self.name, segment)
+        for block in parts[0] if axis is None else _stacked(parts, axis + 1):
+            far = None
+            if bits is not None:
+                with contents.checked():
+                    far = read_sides(bits, segment.stored, steps[: len(block)], self.stored.shape)[
+                        :, *box
+                    ]
+            steps = steps[len(block) :]
+            yield gaps.restore(block, far)
+
+
+def _stacked(parts: list[Iterator[NDArray[Any]]], axis: int) -> Iterator[NDArray[Any]]:
+    """Blocks of all parts together; the parts' own blocks may differ in length."""
+    pending = [next(part) for part in parts]
+    while len(pending[0]):
+        count = min(map(len, pending))
+        yield np.stack([block[:count] for block in pending], axis)
+        pending = [
+            block[count:] if len(block) > count else next(part, block[:0])
+            for block, part in zip(pending, parts, strict=True)
+        ]
+
+
+def _parse(key: Any, shape: tuple[int, ...], name: str) -> tuple[list[range], list[Any]]:
+    """The ascending range to read on each axis, and the index that turns those into the result."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    dots = next((k for k, item in enumerate(keys) if item is Ellipsis), None)
+    if dots is None:
+        keys, dots = [*keys, ...], len(keys)
+    if len(keys) - 1 > len(shape):
+        raise IndexError(f"{name} has only {len(shape)} dimensions")
+    keys[dots : dots + 1] = [slice(None)] * (len(shape) - len(keys) + 1)
+    ranges, after = [], list[Any]()
+    for item, size in zip(keys, shape, strict=True):
+        if isinstance(item, bool) or not isinstance(item, slice | int | np.integer):
+            raise IndexError(f"{name} takes integers, slices and ..., not {item!r}")
+        if not isinstance(item, slice) and not -size <= item < size:
+            raise IndexError(f"index {item} is outside a dimension of {name} of size {size}")
+        chosen = range(size)[item]
+        if isinstance(chosen, int):
+            ranges.append(range(chosen, chosen + 1))
+            after.append(0)
+        else:
+            ranges.append((chosen if chosen.step > 0 else chosen[::-1]) or range(0))
+            after.append(slice(None, None, 1 if chosen.step > 0 else -1))
+    return ranges, after
