@@ -31,7 +31,7 @@ def open_fields(
             raise InputError(f"{headed} has a header of its own; --shape is for raw files")
         sizes = [*raw_shape, len(paths)] if one_per_file else raw_shape
         return binary.open_raw(paths, sizes, _number_type(raw_dtype))
-    files = [_open(path, time_dim, one_per_file) for path in paths]
+    files = [_open(path, time_dim, one_per_file, len(paths) > 1) for path in paths]
     columns: dict[frozenset[str], list[Fields]] = {}
     for file in files:
         columns.setdefault(frozenset(_data_names(file)), []).append(file)
@@ -69,7 +69,7 @@ def _format(path: Path) -> str | None:
     return "npy" if start.startswith(b"\x93NUMPY") else "npz" if start[:4] == b"PK\3\4" else None
 
 
-def _open(path: Path, time_dim: str | None, one_per_file: bool) -> Fields:
+def _open(path: Path, time_dim: str | None, one_per_file: bool, several: bool) -> Fields:
     kind = _format(path)
     if kind is None and path.suffix.lower() not in (".h5", ".hdf5"):  # may start with a user block
         raise InputError(
@@ -78,7 +78,7 @@ def _open(path: Path, time_dim: str | None, one_per_file: bool) -> Fields:
     if kind in ("npy", "npz"):
         fields = binary.open_numpy(path, kind == "npz", time_dim, one_per_file)
     else:
-        fields = labelled.open_labelled(path, kind or "netcdf4", time_dim, one_per_file)
+        fields = labelled.open_labelled(path, kind or "netcdf4", time_dim, one_per_file, several)
     return labelled.one_snapshot(fields) if one_per_file or not fields.varying else fields
 
 

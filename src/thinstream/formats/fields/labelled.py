@@ -25,12 +25,19 @@ from thinstream.formats.fields.staging import (
 
 _TIME_NAMES = {"t", "time", "times", "timestep", "timesteps", "time_step", "time_counter"}
 _LATER_NAMES = {"step", "steps", "snapshot", "frame", "iteration", "record", "date"}
+_DECODERS = ["mask_and_scale", "concat_characters"]
+_DECODERS += ["decode_times", "decode_timedelta", "decode_coords"]
 _CHUNK_CACHE = 1 << 20
 _UNWRITTEN = 9.969209968386869e36  # what NetCDF leaves in float cells that were never written
 
 
-def open_labelled(path: Path, engine: str, time_dim: str | None, one_snapshot: bool) -> Fields:
-    """A file's variables as they are stored. One in a group is named `group/variable`."""
+def open_labelled(
+    path: Path, engine: str, time_dim: str | None, one_snapshot: bool, several: bool
+) -> Fields:
+    """A file's variables as they are stored. One in a group is named `group/variable`.
+
+    Among `several` files, one with only a scalar time is taken to be a snapshot.
+    """
     groups = _open_groups(path, engine)
 
     def close() -> None:
@@ -49,7 +56,7 @@ def open_labelled(path: Path, engine: str, time_dim: str | None, one_snapshot: b
             found = time_dim or scalar_time(variables) or TIME
         else:
             unlimited = groups["/"].encoding.get("unlimited_dims", ())
-            found = _time_dim(str(path), variables, dims, unlimited, time_dim)
+            found = _time_dim(str(path), variables, dims, unlimited, time_dim, several)
         return stored_fields(str(path), found, arrays, dims, attrs, close)
     finally:
         close()  # xarray opens the file again when it is read
@@ -58,7 +65,8 @@ def open_labelled(path: Path, engine: str, time_dim: str | None, one_snapshot: b
 def _open_groups(path: Path, engine: str) -> dict[str, Any]:
     import xarray as xr
 
-    options: dict[str, Any] = {"engine": engine, "decode_cf": False, "cache": False}
+    # One by one, because open_groups ignores decode_cf=False.
+    options: dict[str, Any] = dict.fromkeys(_DECODERS, False) | {"engine": engine, "cache": False}
     if engine == "zarr":
         require_zarr()
     else:
@@ -178,6 +186,7 @@ def _time_dim(
     dims: Mapping[str, tuple[str, ...]],
     unlimited: Iterable[str],
     asked: str | None,
+    several: bool,
 ) -> str:
     """The dimension to stream along, or the name of a scalar time if the file is one snapshot."""
     used = list(dict.fromkeys(dim for names in dims.values() for dim in names))
@@ -201,6 +210,8 @@ def _time_dim(
     for test in tests:
         if len(found := [dim for dim in used if test(dim)]) == 1:
             return found[0]
+    if scalar and several:
+        return scalar
     raise InputError(
         f"cannot tell which dimension of {source} is time; give --time-dim with one of "
         f"{', '.join(used)}, or --one-per-file if each file is one snapshot"
