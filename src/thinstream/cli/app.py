@@ -3,6 +3,7 @@
 Command modules import nothing heavy at their top, so that `--help` answers at once.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -10,8 +11,11 @@ from typing import Annotated
 
 import typer
 
+from thinstream.cli.compress import compress
 from thinstream.cli.cp import cp
 from thinstream.cli.demo import demo
+from thinstream.cli.export import export
+from thinstream.cli.extract import extract
 from thinstream.cli.info import info
 from thinstream.cli.printing import say, warn
 from thinstream.cli.svd import svd
@@ -23,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (demo, svd, cp, info):
+for _command in (demo, svd, cp, compress, extract, export, info):
     app.command()(_command)
 
 
@@ -73,4 +77,10 @@ def _fail(message: str, code: int) -> int:
 
 def main() -> None:
     """The console script."""
-    sys.exit(run(sys.argv[1:]))
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps more memory
+    # Numba's modules are many lasting objects, and searching them for cycles, while they load and
+    # again at the exit, would take an eighth of a short run.
+    gc.set_threshold(50_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from thinstream.formats.rows import Rows
 
-_AHEAD_BYTES = 24 << 20
+_AHEAD_BYTES = 16 << 20
 
 
 class _Reader(threading.Thread):

@@ -14,10 +14,18 @@ from numpy.typing import NDArray
 TEXT = pa.large_string()
 
 
+def one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """The chunks of `array` joined, with no copy if there is just one."""
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    if array.num_chunks > 1:
+        return array.combine_chunks()
+    return array.chunk(0) if array.num_chunks else pa.nulls(0, array.type)
+
+
 def to_numpy(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
     """Integers, floats or booleans without nulls, read-only and not copied where possible."""
-    if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+    array = one_array(array)
     if pa.types.is_boolean(array.type):
         return to_numpy(array.cast(pa.uint8())).view(np.bool_)
     kind = "f" if pa.types.is_floating(array.type) else str(array.type)[0]

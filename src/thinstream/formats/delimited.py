@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import TEXT, text_array, text_bytes, to_arrow
+from thinstream.formats.buffers import TEXT, one_array, text_array, text_bytes, to_arrow
 from thinstream.formats.chunks import BadRow, Chunk
 from thinstream.formats.layout import (
     BLANKS,
@@ -42,7 +42,7 @@ def read_delimited(path: str, schema: Schema, options: TextOptions) -> Iterator[
         try:
             for block in chain(file, [None]):
                 last = block is None
-                data = rest + (b"\n" if block is None else block)
+                data = rest + (b"\n" * bool(rest) if block is None else block)
                 cut = data.rfind(b"\n") + 1
                 data, rest = data[:cut], data[cut:]
                 if layout is None and data:
@@ -143,7 +143,7 @@ class _Records:
         return Chunk(
             file.name,
             {
-                name: _trimmed(table[str(position)].combine_chunks())
+                name: _trimmed(one_array(table[str(position)]))
                 for name, position in zip(schema.columns, layout.positions, strict=True)
             },
             lambda row: (int(self.lines[records[row]]), self.text(records[row])),

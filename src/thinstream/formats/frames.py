@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import TEXT, to_numpy
+from thinstream.formats.buffers import TEXT, one_array, to_numpy
 from thinstream.formats.rows import Rows, Unsettled, to_rows
 from thinstream.formats.schema import Schema, find_columns
 from thinstream.formats.spelling import Spelling
@@ -79,8 +79,7 @@ def arrow_column(name: str, values: Any) -> pa.Array:
 def _simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     if values.type in (pa.string(), pa.string_view(), pa.null()):
         values = values.cast(TEXT)
-    if isinstance(values, pa.ChunkedArray):
-        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    values = one_array(values)
     if not pa.types.is_dictionary(values.type):
         return values
     # Categories stay coded where they are text and fewer than the rows.

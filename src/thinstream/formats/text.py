@@ -3,8 +3,10 @@
 import codecs
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from types import TracebackType
 from typing import BinaryIO
 
@@ -12,10 +14,10 @@ import pyarrow as pa
 
 from thinstream.errors import InputError
 
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 2 << 20
 STANDARD_INPUT = "-"
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\x28\xb5\x2f\xfd": "zstd"}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a spreadsheet or a .thin file",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -27,9 +29,8 @@ _OTHER_FORMATS = {
     b'{"': "JSON",
     b"%%MatrixMarket": "a Matrix Market file",
 }
-# What Windows and spreadsheets write. A short sample fits too many of the rarer code pages.
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_32"]
-_ENCODINGS = [*_UNICODE, "cp1252", "cp1250", "cp1251", "cp932", "cp949", "gb18030", "cp950"]
+# What Windows and spreadsheets write. Labels are too short to tell the Latin code pages apart.
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
 
 
 class UndecodableText(InputError):
@@ -84,6 +85,9 @@ class TextFile:
                 raise UndecodableText(f"not {encoding} text; give --encoding") from None
 
     def _encoding_of(self, block: bytes) -> str:
+        with suppress(UnicodeError):
+            if "\0" not in codecs.utf_8_decode(block, "strict", len(block) < BLOCK_BYTES)[0][:2]:
+                return "utf-8"
         from charset_normalizer import from_bytes
 
         if len(block) == BLOCK_BYTES and b"\0" not in block[:1000]:  # end on a whole character
@@ -97,7 +101,7 @@ class TextFile:
         """Blocks of the stored text, and then an empty one."""
         assert isinstance(self._file, io.BufferedReader)
         start = self._file.peek(16)
-        codec = next((c for magic, c in _COMPRESSIONS.items() if start.startswith(magic)), None)
+        codec = next((c for magic, c in _COMPRESSIONS.items() if re.match(magic, start)), None)
         stream = pa.CompressedInputStream(self._file, codec) if codec else self._file
         try:
             block = stream.read(BLOCK_BYTES)

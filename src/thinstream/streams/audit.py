@@ -1,16 +1,23 @@
 """The error of a CP model over all its slices, which the model itself does not keep."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
 from thinstream.algebra import Events
-from thinstream.streams.slices import summed
+from thinstream.algebra.arrays import Floats
+from thinstream.streams.slices import Cells, summed
 
 _BLOCK_ROWS = 1 << 17
-_CACHED_VALUES = 1 << 16
+_STEP = 2048  # cells at a time, so that their rows of the factors stay in the cache
+_MOST_VISITED = 250_000_000
 _MODELS_THE_MEAN = ("gaussian", "poisson", "huber", "beta", "gamma")
+_CHANCES: dict[str, Callable[[Floats], Floats]] = {
+    "bernoulli": lambda odds: odds / (1 + odds),
+    "bernoulli-logit": lambda logit: (1 + np.tanh(logit / 2)) / 2,
+}
 
 
 class Audit:
@@ -42,35 +49,57 @@ class Audit:
     def relative_error(self, model: Any) -> tuple[float | None, bool]:
         """||X - E[X]|| / ||X|| over the slices that `model` has rows for, and whether it is exact.
 
-        Under odds m, E[X] is m / (1 + m). The empty cells are too many to visit, and counting them
-        at m gives an upper bound. Other losses whose m is not the mean have no figure.
+        Where E[X] is a chance, every cell has to be visited. If they are too many, counting the
+        empty ones at their odds gives an upper bound. Other losses have no figure.
         """
-        name = model.loss.name.partition(":")[0]
-        odds = name == "bernoulli"
-        if name not in _MODELS_THE_MEAN and not odds:
-            return None, False
-        if self._held:
-            self._write()
         weights, factors = model.result()
         factors = [factors[0] * weights, *factors[1:]]
-        dropped = len(model) - len(factors[-1])
-        misfit = float(np.prod([f.T @ f for f in factors], axis=0).sum())  # were X zero
-        energy, step = 0.0, max(_CACHED_VALUES // len(weights), 1)
+        name = model.loss.name.partition(":")[0]
+        chance = _CHANCES.get(name)
+        visit = chance is not None and math.prod(map(len, factors)) <= _MOST_VISITED
+        if not (visit or name in (*_MODELS_THE_MEAN, "bernoulli")):
+            return None, False
+        if chance and visit:
+            misfit = _squares_of_all_cells(factors, chance)
+        else:
+            misfit = float(np.prod([factor.T @ factor for factor in factors], axis=0).sum())
+        energy = 0.0
+        # So far that is the misfit of a tensor of zeros. Each cell of the data corrects its term.
+        for coords, values in self._cells(len(model) - len(factors[-1])):
+            m = _products(factors, coords.T).sum(axis=1)
+            x, mean = (np.ones(len(m)), chance(m)) if chance else (values, m)
+            misfit += float(np.sum((x - mean) ** 2 - (mean if visit else m) ** 2))
+            energy += float(x @ x)
+        return (math.sqrt(max(misfit, 0) / energy) if energy else 0.0), visit or not chance
+
+    def _cells(self, first: int) -> Iterator[Cells]:
+        """The cells of the slices from number `first`, which becomes 0, a few at a time."""
+        if self._held:
+            self._write()
         self._file.seek(0)
         for _ in range(self._blocks):
             coords, values = np.load(self._file), np.load(self._file)
-            if dropped:
-                coords[:, -1] -= dropped
+            if first:
+                coords[:, -1] -= first
                 coords, values = coords[coords[:, -1] >= 0], values[coords[:, -1] >= 0]
-            m = np.empty(len(values))
-            for start in range(0, len(m), step):
-                cells = coords[start : start + step].T
-                *rows, last = (f.take(ids, axis=0) for f, ids in zip(factors, cells, strict=True))
-                m[start : start + step] = np.einsum(
-                    "er,er->e", math.prod(rows[1:], start=rows[0]), last
-                )
-            x = np.ones(len(m)) if odds else values
-            residual = x - (m / (1 + m) if odds else m)
-            misfit += float(residual @ residual - m @ m)
-            energy += float(x @ x)
-        return (math.sqrt(max(misfit, 0) / energy) if energy else 0.0), not odds
+            for start in range(0, len(values), _STEP):
+                yield coords[start : start + _STEP], values[start : start + _STEP]
+
+
+def _products(factors: list[Floats], ids: Any) -> Floats:
+    """Each component's value at each cell, where `ids` has a row for each factor."""
+    first, *others = (factor.take(row, axis=0) for factor, row in zip(factors, ids, strict=True))
+    for rows in others:
+        first *= rows
+    return first
+
+
+def _squares_of_all_cells(factors: list[Floats], chance: Callable[[Floats], Floats]) -> float:
+    *others, longest = sorted(factors, key=len)
+    shape, step = tuple(map(len, others)), max(64 * _STEP // len(longest), 1)
+    total, fibres = 0.0, math.prod(shape)
+    for start in range(0, fibres, step):
+        ids = np.unravel_index(np.arange(start, min(start + step, fibres)), shape)
+        chances = chance(_products(others, ids) @ longest.T).ravel()
+        total += float(chances @ chances)
+    return total
