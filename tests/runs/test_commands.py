@@ -50,6 +50,7 @@ def test_npz_with_named_variables(waves, command, error):
         waves(40, (3,)),
     )
     np.savez("in.npz", data=data, points=points, names=["p", "k\x1b[2J"])
+    Path("run.thin").touch()
     text = command.text("compress", "in.npz", "--variable-axis", "-1", *OUT)
     assert "k\\x1b[2J" in text
     command("extract", "run.thin", "-o", "back.npz")

@@ -60,8 +60,8 @@ def compress(
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Compress a simulation's output so that every variable meets a stated error."""
+    from thinstream import runs
     from thinstream.formats.fields.joining import open_fields
-    from thinstream.runs import Compressor, Run
     from thinstream.runs.resuming import already_held
 
     began = time.perf_counter()
@@ -80,11 +80,11 @@ def compress(
         options["memory"] = memory
     with (
         _destination(output, resume) as path,
-        Compressor(path, mode="a" if resume else "w", **options) as out,
+        runs.Compressor(path, mode="a" if resume else "w", **options) as out,
     ):
         before, skipped = len(out), already_held(out.contents, inputs)
         _add(out, inputs, skipped)
-    summary = Run(out.contents).summary()
+    summary = runs.open(output).summary()
     summary |= {"added": len(out) - before, "skipped": skipped}
     summary["seconds"] = time.perf_counter() - began
     if as_json:

@@ -25,7 +25,7 @@ from thinstream.runs.gaps import Gaps
 from thinstream.runs.resuming import Stretch
 from thinstream.settings import byte_count, positive_number, whole_number
 
-_REPAYING = 0.25  # of the tolerance, until a cut segment's excess error is made up for
+_FEWEST_REPAYING = 16
 
 
 class Compressor:
@@ -92,8 +92,11 @@ class Compressor:
         self._open = None if self._layout is None else self._new_segment(self._layout)
 
     def _new_segment(self, layout: Layout) -> OpenSegment:
-        strictness = dict.fromkeys(self._strict, _REPAYING)
-        return OpenSegment(self._settings, layout, self._memory, strictness)
+        segment = OpenSegment(self._settings, layout, self._memory, self._strict.keys())
+        if self._strict:  # strictness costs bytes, so look again soon, at doubling intervals
+            cut = max(s.start for s in self.contents.segments if s.steps < s.stored)
+            segment.longest = max(_FEWEST_REPAYING, len(self.contents) - cut)
+        return segment
 
     def _over_tolerance(self) -> dict[tuple[str, int], float]:
         if all(segment.steps == segment.stored for segment in self.contents.segments):
@@ -200,8 +203,8 @@ class Compressor:
                 self.contents.add(writer.append(*self._head))
             self.contents.add(writer.append(*record))
             self._open.clear()
-            if self._strict and (still := self._over_tolerance()).keys() != self._strict.keys():
-                self._strict = still
+            if self._strict:
+                self._strict = self._over_tolerance()
                 self._open = self._new_segment(self.contents.layout)
         elif not writer.log.records:
             self.contents.add(writer.append(*head_record(self._settings, Layout(), {})))

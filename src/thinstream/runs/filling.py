@@ -1,7 +1,7 @@
 """The open segment: snapshots that have been accepted and are not yet on disk."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from thinstream.runs.gaps import Gaps, join_sides
 
 _EXACT_SHARE = 0.15  # of the memory; packing takes several times what it packs
 _ARRAY_OVERHEAD = 150
+_STRICTNESS = 0.25
 _UNPACKING_MARGIN = 0.995  # readers unpack in float32, which adds a little error
 
 
 class OpenSegment:
     """An encoder for each part, and the series that are kept exactly.
 
-    `strictness` below 1 tightens the tolerance of the parts that it names.
+    The `strict` parts get a tighter tolerance, to make up for a cut segment's excess error.
     """
 
     def __init__(
@@ -31,15 +32,18 @@ class OpenSegment:
         settings: Settings,
         layout: Layout,
         memory: int,
-        strictness: Mapping[tuple[str, int], float],
+        strict: Collection[tuple[str, int]],
     ) -> None:
-        self._layout, self._memory = layout, memory
+        self._layout, self._memory, self.longest = layout, memory, math.inf
         self._gaps = {name: Gaps(layout.variables[name]) for name in layout.coded}
         cells = {name: math.prod(layout.part_shape(name)) for name in layout.coded}
         total = sum(cells[name] for name, _ in layout.parts())
         self._encoders = {
             part: self._encoder(
-                part[0], settings, strictness.get(part, 1), max(1, memory * cells[part[0]] // total)
+                part[0],
+                settings,
+                _STRICTNESS if part in strict else 1,
+                max(1, memory * cells[part[0]] // total),
             )
             for part in layout.parts()
         }
@@ -88,7 +92,8 @@ class OpenSegment:
             while taken < len(steps) and not self.full:
                 self._encode(block, steps[taken], f"snapshot {first + taken}{source}")
                 taken += 1
-                self.full = any([encoder.is_full() for encoder in self._encoders.values()])
+                full = [encoder.is_full() for encoder in self._encoders.values()]
+                self.full = any(full) or self.steps + taken >= self.longest
         except InputError:
             self._keep_series(block, steps[:taken])
             raise

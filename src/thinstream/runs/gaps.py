@@ -29,7 +29,7 @@ class Gaps:
         if isinstance(values, np.ma.MaskedArray):
             if self.dtype.kind != "f":
                 return values.data
-            values = values.astype(self.dtype).filled(np.nan)
+            values = np.ma.filled(values.astype(self.dtype), np.nan)
         elif self.whole:
             xp = namespace(values)
             values = xp.astype(values, getattr(xp, self.dtype.name))
@@ -46,7 +46,9 @@ class Gaps:
             return b""
         fill = self._fills[0].item()
         far = hidden < fill if self._inwards() > 0 else hidden > fill
-        return zlib.compress(np.packbits(to_host(far))) if namespace(far).any(far) else b""
+        return (
+            zlib.compress(np.packbits(to_host(far)).tobytes()) if namespace(far).any(far) else b""
+        )
 
     def restore(self, values: NDArray[Any], far: NDArray[np.bool] | None) -> NDArray[Any]:
         """Decoded `values`, which may be overwritten, as the variable stores them."""

@@ -134,11 +134,13 @@ class Match:
         if name not in self._layout.coded:
             return self._exact(name, values)
         ours = self._layout.variables[name]
-        if np.ma.is_masked(values) and ours.dtype.kind != "f":
-            if not (ours.masked or conventions.fill_values(ours)):
-                raise InputError(f"{name} is masked, but its first snapshot was a plain array")
-            if ours.dtype.itemsize == 8 and np.abs(values.astype(float)).max() >= 2.0**53:
-                raise InputError(f"{name} has masked integers beyond 2**53")
+        if ours.masked:
+            if ours.dtype.itemsize == 8 and np.ma.any(abs(to_host(values) / 2**53) >= 1):
+                raise InputError(f"{name} is a masked array of integers beyond 2**53")
+        elif np.ma.is_masked(values) and not (
+            ours.dtype.kind == "f" or conventions.fill_values(ours)
+        ):
+            raise InputError(f"{name} is masked, but its first snapshot was a plain array")
         return self._restated(name, values)
 
     def _restated(self, name: str, values: Array) -> Array:

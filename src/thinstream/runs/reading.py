@@ -184,7 +184,8 @@ class RunVariable:
     def read(self, times: range, box: Box) -> NDArray[Any]:
         """Stored values with time on axis 0. All steps are positive."""
         if self.stored.time_axis is None:
-            return self._contents.read_exact(self.name)[*box, ...].astype(self.stored.dtype)
+            fixed: Any = self._contents.read_exact(self.name)
+            return fixed[*box, ...].astype(self.stored.dtype)
         shape = (len(times), *box_shape(box, self.stored.shape))
         out = (np.ma.empty if self.stored.masked else np.empty)(shape, self.stored.dtype)
         at = 0

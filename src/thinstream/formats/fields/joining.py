@@ -64,21 +64,24 @@ def _format(path: Path) -> str | None:
         start = file.read(8)
     if start == MAGIC:
         raise InputError(f"{path} is already a compressed run")
-    if start.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF")):
+    if start.startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05")):
         return "netcdf4"
+    # The NetCDF library crashes on some plain HDF5 files, which may begin with a user block.
+    if start.startswith(b"\x89HDF") or path.suffix.lower() in (".h5", ".hdf5"):
+        return "netcdf4" if re.search(r"\.(nc|cdf|netcdf)", path.name.lower()) else "h5netcdf"
     return "npy" if start.startswith(b"\x93NUMPY") else "npz" if start[:4] == b"PK\3\4" else None
 
 
 def _open(path: Path, time_dim: str | None, one_per_file: bool, several: bool) -> Fields:
     kind = _format(path)
-    if kind is None and path.suffix.lower() not in (".h5", ".hdf5"):  # may start with a user block
+    if kind is None:
         raise InputError(
             f"{path} is no NetCDF, HDF5, Zarr, .npy or .npz file; for a raw file give --shape"
         )
     if kind in ("npy", "npz"):
         fields = binary.open_numpy(path, kind == "npz", time_dim, one_per_file)
     else:
-        fields = labelled.open_labelled(path, kind or "netcdf4", time_dim, one_per_file, several)
+        fields = labelled.open_labelled(path, kind, time_dim, one_per_file, several)
     return labelled.one_snapshot(fields) if one_per_file or not fields.varying else fields
 
 

@@ -38,28 +38,59 @@ def open_labelled(
 
     Among `several` files, one with only a scalar time is taken to be a snapshot.
     """
-    groups = _open_groups(path, engine)
-
-    def close() -> None:
-        for dataset in groups.values():
-            dataset.close()
-
+    file = _File(path, engine)
     try:
-        variables, dims, attrs = _flatten(groups)
-        arrays = {name: _stored(f"{path}: {name}", v) for name, v in variables.items()}
+        variables, dims, attrs = _flatten(file.groups())
+        if not variables:
+            raise InputError(f"{path} holds no variables")
+        arrays = {name: file.stored(name) for name in variables}
         if all(dim.startswith("phony_dim_") for names in dims.values() for dim in names):
-            dims, found = (
-                unnamed_dims(str(path), arrays, _axis_of(time_dim, dims), one_snapshot),
-                TIME,
-            )
+            dims = unnamed_dims(str(path), arrays, _axis_of(time_dim, dims), one_snapshot)
+            found = TIME
         elif one_snapshot:
             found = time_dim or scalar_time(variables) or TIME
         else:
-            unlimited = groups["/"].encoding.get("unlimited_dims", ())
+            unlimited = file.groups()["/"].encoding.get("unlimited_dims", ())
             found = _time_dim(str(path), variables, dims, unlimited, time_dim, several)
-        return stored_fields(str(path), found, arrays, dims, attrs, close)
+        if found in arrays and len(arrays[found].shape) < 2:  # saves opening it again to sort files
+            times = arrays[found].read(())
+            arrays[found] = replace(arrays[found], read=lambda box: times[box], chunks=None)
+        fields = stored_fields(str(path), found, arrays, dims, attrs, file.close)
+        return _without_unwritten(fields) if engine == "netcdf4" else fields
     finally:
-        close()  # xarray opens the file again when it is read
+        file.close()
+
+
+class _File:
+    """A file that is opened on demand. Closed, it holds nothing, so a run can have very many."""
+
+    def __init__(self, path: Path, engine: str) -> None:
+        self._path, self._engine = path, engine
+        self._groups: dict[str, Any] = {}
+
+    def groups(self) -> dict[str, Any]:
+        self._groups = self._groups or _open_groups(self._path, self._engine)
+        return self._groups
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].close()
+
+    def stored(self, name: str) -> Stored:
+        group, _, last = name.rpartition("/")
+
+        def read(box: Box) -> NDArray[Any]:
+            dataset = self.groups()[f"/{group}"]
+            try:
+                return np.asarray(dataset.variables[last][box].values)
+            except (OSError, RuntimeError, ValueError, LookupError) as error:
+                message = f"{self._path}: {name} is damaged or cannot be read: {error}"
+                raise InputError(message) from None
+
+        variable = self.groups()[f"/{group}"].variables[last]
+        chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
+        regular = chunks and all(isinstance(size, int) for size in chunks)
+        return Stored(variable.shape, variable.dtype, read, tuple(chunks) if regular else None)
 
 
 def _open_groups(path: Path, engine: str) -> dict[str, Any]:
@@ -69,6 +100,8 @@ def _open_groups(path: Path, engine: str) -> dict[str, Any]:
     options: dict[str, Any] = dict.fromkeys(_DECODERS, False) | {"engine": engine, "cache": False}
     if engine == "zarr":
         require_zarr()
+    elif engine == "h5netcdf":
+        options |= {"phony_dims": "sort", "driver_kwds": {"rdcc_nbytes": _CHUNK_CACHE}}
     else:
         import netCDF4
 
@@ -135,21 +168,21 @@ def _flatten(
     return variables, dims, attrs
 
 
-def _stored(source: str, variable: Any) -> Stored:
-    implicit = variable.dtype.kind == "f" and "_FillValue" not in variable.attrs
+def _without_unwritten(fields: Fields) -> Fields:
+    """Cells that were never written are missing, or their size would swamp the tolerance."""
+    names = {
+        name
+        for name, variable in fields.varying.items()
+        if variable.dtype.kind == "f" and variable.shape and "_FillValue" not in variable.attrs
+    } - conventions.descriptive(fields.variables, fields.attrs)
 
-    def read(box: Box) -> NDArray[Any]:
-        try:
-            values = np.asarray(variable[box].values)
-        except (OSError, RuntimeError, ValueError, IndexError) as error:
-            raise InputError(f"{source} is damaged or cannot be read: {error}") from None
-        if implicit and values.itemsize > 2 and (unwritten := values == _UNWRITTEN).any():
+    def read(name: str, times: slice) -> NDArray[Any]:
+        values = fields.read(name, times)
+        if name in names and (unwritten := values == _UNWRITTEN).any():
             return np.where(unwritten, values.dtype.type(np.nan), values)
         return values
 
-    chunks = variable.encoding.get("chunksizes") or variable.encoding.get("chunks")
-    regular = chunks and all(isinstance(size, int) for size in chunks)
-    return Stored(variable.shape, variable.dtype, read, tuple(chunks) if regular else None)
+    return replace(fields, read=read)
 
 
 def _axis_of(time_dim: str | None, dims: Mapping[str, tuple[str, ...]]) -> str | None:
