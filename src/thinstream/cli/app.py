@@ -65,6 +65,8 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         named = error.filename is not None and error.strerror
         return _fail(f"{error.filename}: {error.strerror}" if named else str(error), 1)
+    except typer.Abort:
+        return _fail("the input ended early", 1)
     except MemoryError:
         return _fail("out of memory", 1)
     return code if isinstance(code, int) else 0

@@ -53,7 +53,7 @@ def cp(
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
 ) -> None:
-    """Find the recurring patterns in a table of events, and their activity over time.
+    """Find recurring patterns and their activity over time.
 
     Example: thinstream cp crimes.csv --modes area,type,when:hour --time when --every 1d
     """

@@ -9,7 +9,7 @@ from thinstream.cli.printing import say
 
 
 def demo(context: Context) -> None:
-    """Show the three models on real flights and a simulated field. Works offline."""
+    """Show the three models on bundled data, offline."""
     import tempfile
     from importlib.resources import as_file, files
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 Files = Annotated[
     list[str],
-    Argument(metavar="FILE...", help="CSV or TSV files, plain or gzipped; - is standard input."),
+    Argument(metavar="FILE", help="CSV or TSV files, plain or gzipped; - is standard input."),
 ]
 Modes = Annotated[
     str,

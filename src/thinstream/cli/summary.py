@@ -101,8 +101,8 @@ def _say_component(summary: Summary, index: int, strength: float) -> None:
     if "weights" in summary:
         say(f"Component {index + 1}: weight {_number(strength)}")
     else:
-        share = (strength / summary["norm"]) ** 2
-        say(f"Component {index + 1}: singular value {_number(strength)}, {share:.1%} of the energy")
+        share = f"{100 * (strength / summary['norm']) ** 2:.3g}%"
+        say(f"Component {index + 1}: singular value {_number(strength)}, {share} of the energy")
         # A pair of singular vectors may change sign together, and plus is easier to read.
         sign = np.sign(next(iter(members.values()))[0]["loading"])
     lines = [

@@ -36,7 +36,7 @@ def svd(
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
 ) -> None:
-    """Find the leading patterns in a table of (source, destination) events.
+    """Find the leading patterns among pairs of labels.
 
     Example: thinstream svd flows.csv --modes src,dst --time when --half-life 1h -o net.thin
     """

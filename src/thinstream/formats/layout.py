@@ -114,8 +114,10 @@ def _header(
     keys = {name_key(column) for column in wanted}
     numbers = all(key.isdigit() for key in keys)  # any row of data might hold these
     found: list[tuple[bool, int, int, str, list[str]]] = []
-    for separator in () if numbers else options.separators:
-        for at, line in filled.items():
+    folded = {} if numbers else {at: name_key(line) for at, line in filled.items()}
+    likely = {at: filled[at] for at, line in folded.items() if all(key in line for key in keys)}
+    for separator in options.separators:
+        for at, line in likely.items():
             for names in (cells(line.lstrip("#% "), separator), cells(line, separator)):
                 if keys <= set(map(name_key, names)):
                     below = cells(next((r for i, r in rows.items() if i > at), line), separator)

@@ -14,6 +14,7 @@ from thinstream.formats.numbers import read_numbers
 from thinstream.formats.schema import Schema, shortened
 from thinstream.formats.spelling import Ambiguous, Spelling, Witnesses
 from thinstream.formats.times import (
+    YEAR_1985,
     bin_numbers,
     derived_labels,
     derived_numbers,
@@ -101,12 +102,14 @@ def to_rows(
                 checks.append((name, "a label", empty))
         else:
             numbers = checked(name, as_time, derived_numbers(times[name], part))
-            events[str(index)] = derived_labels(numbers, part, _is_dated(times[name], True))
+            events[str(index)] = derived_labels(numbers, part, times[name].dated)
     dated = False
     if schema.time:
         clock, step = times[schema.time], schema.step
-        dated = _is_dated(clock, schema.clock_has_units)
-        clock = in_seconds(clock) if schema.clock_has_units else clock
+        dated = clock.dated
+        if schema.clock_has_units:
+            clock = in_seconds(clock)
+            dated |= bool((clock.values > YEAR_1985).any())
         events["time"] = to_arrow(checked(schema.time, as_time, clock.values))
         if step:
             slices = checked(schema.time, as_time, bin_numbers(clock, step))
@@ -158,11 +161,6 @@ def _parse(
 def plain(column: pa.Array) -> pa.Array:
     """`column` with a value in every row, in place of a position in a dictionary."""
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-
-
-def _is_dated(times: Times, units: bool) -> bool:
-    """Numbers that count seconds are dates, unless they are too small to be past 1985."""
-    return times.dated or (units and bool((times.values > 5e8).any()))
 
 
 def _empty(labels: pa.Array) -> NDArray[np.bool_] | None:

@@ -27,6 +27,7 @@ _OTHER_FORMATS = {
     b"\x93NUMPY": "a NumPy file",
     b"\xfd7zXZ": "compressed with xz",
     b'{"': "JSON",
+    b"#separator ": "a Zeek log",
     b"%%MatrixMarket": "a Matrix Market file",
 }
 # What Windows and spreadsheets write. Labels are too short to tell the Latin code pages apart.

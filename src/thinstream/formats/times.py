@@ -16,6 +16,7 @@ from thinstream.formats.spelling import Ambiguous, Spelling, Witnesses
 
 NUMBER_FORMATS = ("%s", "excel")
 WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+YEAR_1985 = 5e8  # fewer seconds than this are shown as a count, and more as a date
 
 _FIRST_MONDAY = 4 * DAY  # 1970 began on a Thursday
 _EXCEL_1970 = 25_569
@@ -141,12 +142,15 @@ def bin_starts(bins: NDArray[Any], width: Duration) -> NDArray[np.float64]:
 def bin_labels(bins: NDArray[Any], width: Duration, dated: bool) -> list[str]:
     """When each bin begins, no more precisely than its width calls for."""
     starts = bin_starts(bins, width)
-    if not dated:
-        return [f"{start:.15g}" for start in starts.tolist()]
+    dates = (np.abs(starts) < _FURTHEST) & (dated | (width.has_unit & (starts > YEAR_1985)))
     steps = {"D": DAY, "m": 60, "s": 1}
     unit: Any = next((name for name, step in steps.items() if width.length % step == 0), "us")
-    stamps = np.rint(starts * 1e6).astype(np.int64).astype("M8[us]")
-    return [text.replace("T", " ") for text in np.datetime_as_string(stamps, unit).tolist()]
+    stamps = np.rint(np.where(dates, starts, 0) * 1e6).astype(np.int64).astype("M8[us]")
+    texts = np.datetime_as_string(stamps, unit).tolist()
+    return [
+        text.replace("T", " ") if date else f"{start:.15g}"
+        for start, text, date in zip(starts.tolist(), texts, dates.tolist(), strict=True)
+    ]
 
 
 def time_text(value: float, dated: bool) -> str:

@@ -1,6 +1,9 @@
 """A hash table of byte strings, which reads Arrow's buffers in place."""
 
+from typing import Any
+
 import numpy as np
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
@@ -13,35 +16,52 @@ _HALF = np.uint64(32)
 _LOW = np.uint64(0xFFFFFFFF)
 
 
+# The helpers take addresses, since Numba counts references to an array at every call.
+
+
+def _typed_load(context: Any, address: Any, like: Any) -> Any:
+    """The integer of `like`'s type at `address`, which need not be aligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(like).as_pointer())
+        return builder.load(pointer, align=1)
+
+    return like(address, like), generate
+
+
+_load: Any = intrinsic(_typed_load)
+
+
 @kernel(inline=True)
-def _word(data: Bytes, start: int, stop: int) -> np.uint64:
-    """Up to eight bytes from `start`. The fixed count lets the compiler make it one load."""
+def _last_word(start: int, length: int) -> np.uint64:
+    """A string's last eight bytes, or all of a shorter one, with no read outside it."""
+    if length >= 8:
+        return _load(start + length - 8, np.uint64(0))
+    if length >= 4:
+        low, high = _load(start, np.uint32(0)), _load(start + length - 4, np.uint32(0))
+        return np.uint64(high) << _HALF | np.uint64(low)
     word = np.uint64(0)
-    if stop - start >= 8:
-        for k in range(8):
-            word |= np.uint64(data[np.uint64(start) + np.uint64(k)]) << np.uint64(8 * k)
-    else:
-        for k in range(stop - start):
-            word |= np.uint64(data[np.uint64(start + k)]) << np.uint64(8 * k)
+    for k in range(length):
+        word = word << np.uint64(8) | np.uint64(_load(start + k, np.uint8(0)))
     return word
 
 
 @kernel(inline=True)
-def _hash(data: Bytes, start: int, stop: int, seed: np.uint64) -> np.uint64:
-    value = seed + np.uint64(stop - start)
-    for at in range(start, stop, 8):
-        value = (value ^ _word(data, at, stop)) * _ODD
+def _hash(start: int, length: int, seed: np.uint64) -> np.uint64:
+    value = (seed + np.uint64(length)) * _ODD
+    for k in range(0, length - 8, 8):
+        value = (value ^ _load(start + k, np.uint64(0))) * _ODD
         value ^= value >> _HALF
-    return value * _ODD >> _HALF
+    value = (value ^ _last_word(start, length)) * _ODD
+    return (value ^ value >> _HALF) * _ODD >> _HALF
 
 
 @kernel(inline=True)
-def _equal(one: Bytes, start: int, other: Bytes, other_start: int, length: int) -> bool:
-    for k in range(0, length, 8):
-        word = _word(one, start + k, start + length)
-        if word != _word(other, other_start + k, other_start + length):
+def _equal(one: int, other: int, length: int) -> bool:
+    for k in range(0, length - 8, 8):
+        if _load(one + k, np.uint64(0)) != _load(other + k, np.uint64(0)):
             return False
-    return True
+    return _last_word(one, length) == _last_word(other, length)
 
 
 @kernel()
@@ -68,25 +88,27 @@ def find_or_add(
     A row costs O(1), and each distinct position O(its length) more.
     """
     mask = np.uint64(len(slots) - 1)
+    stored, given = np.int64(text.ctypes.data), np.int64(data.ctypes.data)
     for row in range(first, len(out)):
         position = np.uint32(positions[row])
         if known[position] == -2:
-            start, stop = offsets[position], offsets[position + np.uint32(1)]
-            code = _hash(data, start, stop, seed)
+            start = offsets[position]
+            length = offsets[position + np.uint32(1)] - start
+            code = _hash(given + start, length, seed)
             slot, entry = code & mask, np.int64(-1)
             while slots[slot] and entry < 0:
                 if slots[slot] >> _HALF == code:
                     other = np.int64(slots[slot] & _LOW) - 1
-                    same_length = ends[other + 1] - ends[other] == stop - start
-                    if same_length and _equal(data, start, text, ends[other], stop - start):
+                    same_length = ends[other + 1] - ends[other] == length
+                    if same_length and _equal(given + start, stored + ends[other], length):
                         entry = other
                 slot = (slot + np.uint64(1)) & mask
             if entry < 0 and add:
-                if count + 1 == len(ends) or ends[count] + stop - start > len(text):
+                if count + 1 == len(ends) or ends[count] + length > len(text):
                     return row, count
-                for k in range(stop - start):
+                for k in range(length):
                     text[np.uint64(ends[count] + k)] = data[np.uint64(start + k)]
-                ends[count + 1] = ends[count] + stop - start
+                ends[count + 1] = ends[count] + length
                 entry, count = np.int64(count), count + 1
                 slots[slot] = code << _HALF | np.uint64(count)
             known[position] = entry

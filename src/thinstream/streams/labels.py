@@ -51,7 +51,8 @@ class Labels:
         out = np.empty(sum(map(len, chunks)), np.int64)
         start = 0
         for chunk in filter(len, chunks):
-            if pa.types.is_integer(chunk.type):  # spell out each distinct number only once
+            # Arrow is quicker at finding a few distinct labels, and a number is spelled only once.
+            if pa.types.is_integer(chunk.type) or 16 * self._count < len(chunk):
                 chunk = chunk.dictionary_encode()
             coded = pa.types.is_dictionary(chunk.type)
             values = chunk.dictionary if coded else chunk

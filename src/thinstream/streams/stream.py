@@ -168,11 +168,10 @@ class Stream:
         return self
 
     def refresh(self) -> Self:
-        """End the input: close the open slice, or converge and forget the faded labels."""
+        """End the input: close the open slice, or have the model converge."""
         if self.slicer:
             return self.flush()
         self.model.refresh()
-        self._sweep(range(len(self._sets)))
         return self
 
     def _add(self, rows: Rows) -> None:
@@ -193,7 +192,7 @@ class Stream:
                 self.slicer.add(coords, weights, slices, rows.dated)
             else:
                 self.model.update(Events(coords, weights, rows.numbers("time")))
-        except (InputError, MemoryError, np.linalg.LinAlgError):
+        except Exception:  # after an interrupt the model may hold the new ids, so they stay
             for labels, mark in zip(self._sets, marks, strict=True):
                 labels.undo(mark)
             raise
@@ -201,7 +200,9 @@ class Stream:
         self.dated |= rows.dated
         if not self.slicer:
             self._keep_square()
-            self._sweep([i for i, due in enumerate(self._sweep_at) if len(self._sets[i]) >= due])
+            for index, labels in enumerate(self._sets):
+                if self.model.half_life is not None and len(labels) >= self._sweep_at[index]:
+                    self._sweep(index)
 
     def _modes_of(self, index: int) -> list[int]:
         return [mode for mode, other in enumerate(self._set_of) if other == index]
@@ -213,16 +214,16 @@ class Stream:
             nothing = Outer(*(np.empty((size, 0), self.model.dtype) for size in sizes))
             self.model.update(nothing, time=self.model.now)
 
-    def _sweep(self, indices: Iterable[int]) -> None:
+    def _sweep(self, index: int) -> None:
         """Forget the labels of which the model retains nothing."""
-        for index in indices if self.model.half_life is not None else ():
-            labels, modes = self._sets[index], self._modes_of(index)
-            doomed = np.logical_and.reduce([self.model.faded(mode)[labels.ids] for mode in modes])
-            if doomed.any():
-                for mode in modes:
-                    self.model.forget(mode, labels.ids[doomed])
-                labels.forget(doomed)
-            self._sweep_at[index] = max(_FIRST_SWEEP, int(_SWEEP_GROWTH * len(labels)))
+        labels, modes = self._sets[index], self._modes_of(index)
+        faded = np.logical_and.reduce([self.model.faded(mode) for mode in modes])
+        doomed = np.isin(labels.ids, np.flatnonzero(faded), kind="table")
+        if doomed.any():
+            for mode in modes:
+                self.model.forget(mode, labels.ids[doomed])
+            labels.forget(doomed)
+        self._sweep_at[index] = max(_FIRST_SWEEP, int(_SWEEP_GROWTH * len(labels)))
 
     # Labels out
 
