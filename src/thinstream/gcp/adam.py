@@ -12,7 +12,14 @@ from thinstream.algebra.devices import library
 from thinstream.errors import InputError
 from thinstream.gcp.cuda import CudaEngine
 from thinstream.gcp.engine import Engine, bias_correction
-from thinstream.gcp.factors import Factors, Stacked, extended, shape_of, weights_in_time
+from thinstream.gcp.factors import (
+    Factors,
+    Stacked,
+    extended,
+    shape_of,
+    unit_columns,
+    weights_in_time,
+)
 from thinstream.gcp.history import History, Window
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.options import Adam
@@ -25,13 +32,15 @@ class _Defaults(NamedTuple):
     epochs: int
     steps: int
     rate: float  # a step's size, relative to the entries that it moves
+    cooling: float = 1.0  # the factor on that rate after each epoch
 
 
-_TEMPORAL, _SPATIAL, _STATIC = (
-    _Defaults(2, 15, 0.1),
-    _Defaults(1, 10, 0.003),
-    _Defaults(200, 100, 0.05),
-)
+_TEMPORAL = _Defaults(epochs=2, steps=40, rate=0.2, cooling=0.2)
+_SPATIAL = _Defaults(epochs=1, steps=20, rate=0.001)
+_STATIC = _Defaults(epochs=500, steps=100, rate=0.05)
+# Non-negative entries span orders of magnitude, so a default rate mostly follows the entry's own
+# size, and keeps it off zero, where logarithms have no bound.
+_OWN, _FLOOR = 0.8, 0.01
 _EPS = 0.03  # of the mean value of a cell
 
 
@@ -86,6 +95,7 @@ class _Descent:
         history: History | None = None,
         rescale: bool = False,
         tol: float = 0.0,
+        pace: float = 1.0,
     ) -> None:
         """Run epochs. One that raises the objective on a fixed sample is undone, and the rate cut."""
         options, xp = self.options, namespace(self.a)
@@ -94,7 +104,7 @@ class _Descent:
         if rescale:
             self._rescale(check, eps)
         start = best = self._objective(check, eps, history)
-        rate, fails = 1.0, 0
+        rate, fails = pace if options.rate is None else 1.0, 0
         for _ in range(options.epochs or self.defaults.epochs):
             saved = (
                 xp.asarray(self.a, copy=True),
@@ -110,6 +120,8 @@ class _Descent:
                 best = value
             else:
                 self.a[...], self.moments[...], self.count[0] = saved
+            if options.rate is None and not stalled:
+                rate *= self.defaults.cooling
             if stalled:
                 rate, fails = rate * options.rate_decay, fails + 1
                 if fails > options.fails:
@@ -131,8 +143,9 @@ class _Descent:
         views = (self.model.split(array, self.modes) for array in (self.a, self.rates))
         for factor, rates in zip(*views, strict=True):
             if self.options.rate is None:
-                size = xp.mean(xp.abs(factor[:, :rank]))
-                rates[:, :rank] = self.defaults.rate * size
+                size = xp.abs(factor[:, :rank])
+                own = _OWN if self.loss.nonnegative else 0.0
+                rates[:, :rank] = self.defaults.rate * (own * size + (1 - own) * xp.mean(size))
             else:
                 rates[:, :rank] = self.options.rate
 
@@ -149,7 +162,8 @@ class _Descent:
         self.count[0] += 1
         scale = rate * bias_correction(int(self.count[0]))
         lower = 0.0 if self.loss.nonnegative else -math.inf
-        model.engine.step(self.a, gradient, self.moments, self.rates, scale, lower)
+        floor = _FLOOR / self.defaults.rate if self.options.rate is None else 0.0
+        model.engine.step(self.a, gradient, self.moments, self.rates, scale, lower, floor)
 
     def _objective(self, check: Sample, eps: float, history: History | None) -> float:
         """sum_i f(x_i, m_i) + history + mu sum_k ||A_k||^2, or NaN if the factors are not finite."""
@@ -188,10 +202,11 @@ class Sampled(Solver):
     def __init__(self, problem: Problem, factors: Factors) -> None:
         self.problem, self.options = problem, problem.adam or Adam()
         self.engine = engine_for(problem.device)
-        *spatial, self.rows = weights_in_time(factors)
-        self._build([*spatial, self.rows[[self.rows.any(axis=1).nonzero()[0].max(initial=0)]]])
+        spatial, self.scale = unit_columns(factors[:-1])
+        rows = factors[-1] * self.scale
+        self._build([*spatial, rows[[rows.any(axis=1).nonzero()[0].max(initial=0)]]])
         self.window = Window(self.options, self.model.rows.shape[1], problem.seed)
-        for row in self.rows:
+        for row in rows:
             self.window.add(row)
 
     def _build(self, factors: Factors) -> None:
@@ -217,7 +232,7 @@ class Sampled(Solver):
                 if half:  # a new row's first steps are then no longer than those of the others
                     target[source.shape[0] :, :] = namespace(source).mean(source, axis=0)
 
-    def update(self, x: Tensor, decay: float) -> Floats:
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         rng = np.random.default_rng([self.problem.seed, int(self.window.clock[0]), 1])
         x, xp = stack([x]), namespace(self.model.rows)
         sampler = Sampler(self.engine, x, self.options.sampling)
@@ -230,12 +245,25 @@ class Sampled(Solver):
         with np.errstate(all="ignore"):  # an epoch that overflows is undone
             self.temporal.reset()
             self.temporal.run(sampler, eps, rng, rescale=self.temporal.options.rate is None)
-            self.spatial.run(sampler, eps, rng, history)
+            misfit = 0.0 if self.problem.adam else self._misfit(sampler, eps)
+            self.spatial.run(sampler, eps, rng, history, pace=self._pace(decay))
         row = self.model.factor(len(self.shape))[0].copy()
         if not row.any():  # rates are relative to the row, so it could never leave zero
             self.temporal.a[...] = start
         self.window.add(row)
-        return row
+        return row, misfit
+
+    def _pace(self, decay: float) -> float:
+        """Default steps are longer while a slice is a large share of all that is remembered."""
+        share = max(1 - decay, 1 / (int(self.window.clock[0]) + 1))
+        return min(math.sqrt(100 * share), 4.0)
+
+    def _misfit(self, sampler: Sampler, eps: float) -> float:
+        """From the squared gradient, which is, under the Gaussian loss, the residual."""
+        (sample,) = sampler.draw((2000, 2000), 1, seed=0)
+        plain = sample._replace(weights=np.sqrt(sample.weights))
+        y = sampled_gradient(self.problem.loss, eps, plain, self.model.values(sample))
+        return math.log(y @ y + 1e-300)
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         rows = self.model.part(range(mode, mode + 1))
@@ -276,7 +304,9 @@ class Sampled(Solver):
 
 
 def _eps(options: Adam, x: Tensor) -> float:
-    return options.eps or _EPS * abs(float(x.values.sum())) / math.prod(x.shape) + 1e-100
+    """The model value below which the gradient stops growing: well under a typical datum."""
+    mean = abs(float(x.values.sum())) / math.prod(x.shape)
+    return options.eps or _EPS * float(x.values.min(where=x.values > 0, initial=mean)) + 1e-100
 
 
 def _seed(rng: np.random.Generator) -> int:

@@ -25,10 +25,12 @@ def _kernel(cupy: Any, name: str, order: int) -> Any:
 @cache
 def _fused_step(cupy: Any) -> Any:
     @cupy.fuse(kernel_name="adam_step")
-    def step(a: Any, g: Any, mean: Any, square: Any, rates: Any, scale: Any, lower: Any) -> None:
+    def step(
+        a: Any, g: Any, mean: Any, square: Any, rates: Any, scale: Any, lower: Any, floor: Any
+    ) -> None:
         new_mean, new_square, change = adam_moments(g, mean, square, scale * rates)
         mean[...], square[...] = new_mean, new_square
-        a[...] = cupy.maximum(a - change, lower)
+        a[...] = cupy.maximum(a - change, lower + floor * rates)
         g *= 0.0
 
     return step
@@ -73,10 +75,17 @@ class CudaEngine(Engine):
         self._launch("mttkrp", order, threads, (rows, starts, coords, y, *sizes, out), _PRIVATE)
 
     def step(
-        self, a: Array, g: Array, moments: Array, rates: Array, scale: float, lower: float
+        self,
+        a: Array,
+        g: Array,
+        moments: Array,
+        rates: Array,
+        scale: float,
+        lower: float,
+        floor: float,
     ) -> None:
         half = len(a)
-        _fused_step(self.cupy)(a, g, moments[:half], moments[half:], rates, scale, lower)
+        _fused_step(self.cupy)(a, g, moments[:half], moments[half:], rates, scale, lower, floor)
 
     def _launch(
         self, name: str, order: int, threads: int, args: tuple[Any, ...], shared: int = 0

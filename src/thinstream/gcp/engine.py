@@ -32,11 +32,18 @@ _adam_moments = kernel(reorder=True, inline=True)(adam_moments)
 
 @kernel(reorder=True)
 def _step(
-    a: Floats, g: Floats, mean: Floats, square: Floats, rates: Floats, scale: float, lower: float
+    a: Floats,
+    g: Floats,
+    mean: Floats,
+    square: Floats,
+    rates: Floats,
+    scale: float,
+    lower: float,
+    floor: float,
 ) -> None:
     for i in range(a.size):
         mean[i], square[i], step = _adam_moments(g[i], mean[i], square[i], scale * rates[i])
-        a[i] = max(a[i] - step, lower)
+        a[i] = max(a[i] - step, lower + floor * rates[i])
         g[i] = 0.0
 
 
@@ -70,8 +77,15 @@ class Engine:
         kernels.mttkrp(rows, starts, coords, y, modes.start, modes.stop, out)
 
     def step(
-        self, a: Array, g: Array, moments: Array, rates: Array, scale: float, lower: float
+        self,
+        a: Array,
+        g: Array,
+        moments: Array,
+        rates: Array,
+        scale: float,
+        lower: float,
+        floor: float,
     ) -> None:
-        """One Adam step on `a`, clipped at `lower`. It leaves `g` zero, ready for the next sum."""
+        """One Adam step on `a`, clipped at `lower + floor * rates`. It leaves `g` zero."""
         mean, square = moments.reshape(2, -1)
-        _step(a.reshape(-1), g.reshape(-1), mean, square, rates.reshape(-1), scale, lower)
+        _step(a.reshape(-1), g.reshape(-1), mean, square, rates.reshape(-1), scale, lower, floor)

@@ -123,11 +123,16 @@ def _or_one(sizes: Floats) -> Floats:
     return np.where(sizes > 0, sizes, 1.0)
 
 
+def unit_columns(factors: Sequence[Floats], by_sum: bool = False) -> tuple[Factors, Floats]:
+    """`factors` with unit column norms (or sums), and the weights that make up for it."""
+    sizes = [_or_one(a.sum(axis=0) if by_sum else column_norms(a)) for a in factors]
+    return [a / size for a, size in zip(factors, sizes, strict=True)], product(sizes)
+
+
 def weights_in_time(factors: Sequence[Floats], by_sum: bool = False) -> Factors:
-    """The same model, with unit column norms (or sums) in every mode but the last."""
-    *spatial, time = factors
-    sizes = [_or_one(a.sum(axis=0) if by_sum else column_norms(a)) for a in spatial]
-    return [*(a / size for a, size in zip(spatial, sizes, strict=True)), time * product(sizes)]
+    """The same model, with unit columns in every mode but the last."""
+    spatial, weights = unit_columns(factors[:-1], by_sum)
+    return [*spatial, factors[-1] * weights]
 
 
 def canonical(factors: Sequence[Floats], single: bool) -> CP:

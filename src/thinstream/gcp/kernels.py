@@ -12,6 +12,11 @@ from thinstream.gcp.lanes import WIDTH, load, prefetch, spread, store, total
 
 _AHEAD = 16  # cells between asking for a row and using it
 _BLOCK = 128  # cells whose products stay in the first-level cache between two passes
+_STEPS = 25
+_ENOUGH = 2e-3  # the loss per nonzero that a temporal step must gain to earn another
+# The share of each column that is spread evenly over its mode. Without it, an id that a component
+# has not met would keep a rate of zero for ever.
+FLOOR = 1e-3
 TINY = 1e-250  # keeps a quotient finite where the model is zero
 
 
@@ -93,18 +98,20 @@ def expected_counts(
                     store(out, i, r, load(out, i, r) + scale * load(products, e - begin, r))
 
 
-@kernel()
+@kernel(inline=True)
 def _smoothed_products(
-    counts: Floats, starts: Integers, coords: Integers, scale: Floats, floor: Floats, out: Floats
+    counts: Floats, starts: Integers, coords: Integers, smoothing: Floats, out: Floats
 ) -> None:
+    """out[e] = prod_k (counts_k[coords[e, k]] * smoothing[-1] + smoothing[k])."""
+    order = coords.shape[1]
     for e in range(len(coords)):
         ahead = min(e + _AHEAD, len(coords) - 1)
         for r in range(0, counts.shape[1], WIDTH):
-            product = spread(1.0)
-            for k in range(coords.shape[1]):
+            product, scale = spread(1.0), load(smoothing, order, r)
+            for k in range(order):
                 prefetch(counts, starts[k] + coords[ahead, k], r)
                 count = load(counts, starts[k] + coords[e, k], r)
-                product = product * (count * load(scale, k, r) + load(floor, k, r))
+                product = product * (count * scale + load(smoothing, k, r))
             store(out, e, r, product)
 
 
@@ -132,50 +139,51 @@ def _gradient_sums(products: Floats, x: Floats, odds: bool, s: Floats, y: Floats
 def absorb(
     counts: Floats,
     starts: Integers,
+    totals: Floats,
+    smoothing: Floats,
+    gain: float,
     coords: Integers,
     x: Floats,
     odds: bool,
-    scale: Floats,
-    floor: Floats,
-    gain: Floats,
-    steps: int,
-    enough: float,
     products: Floats,
+    y: Floats,
     row: Floats,
 ) -> None:
-    """Solve a slice's temporal `row` by multiplicative steps, and add its expected counts.
+    """Solve a slice's temporal `row` by multiplicative steps, and add `gain` times its counts.
 
-    The factors are `counts_k * scale[k] + floor[k]`, with unit column sums. Cells past the end of
-    `x` are missing. Steps end when one lowers the loss by less than about `enough`. Every mode of
-    `counts` gains `gain * row` in its column sums. `products` is scratch. O(n (order + steps) rank).
+    Every mode of `counts` has the column sums `totals`, before and after. Factor k is
+    `(1 - FLOOR) counts_k / totals + smoothing[k]`. Cells past the end of `x` are missing. `y`
+    receives x / m; `products` and the last row of `smoothing` are scratch.
+    O(n (order + steps) rank).
     """
     rank, width, seen = len(row), counts.shape[1], len(x)
-    _smoothed_products(counts, starts, coords, scale, floor, products)
-    y = np.empty(len(coords))
-    s = np.empty((3, width))  # the row, its sums, and the share of each component that is observed
-    for r in range(width):
-        s[0, r] = row[r] if r < rank else 0.0
-        s[2, r] = 1.0
+    s = np.zeros((3, width))  # the row, its sums, and the share of each component that is observed
+    mass = 0.0
+    for r in range(rank):
+        mass += totals[r]
+    for r in range(rank):
+        smoothing[-1, r] = (1 - FLOOR) / (totals[r] + TINY)
+        s[0, r], s[2, r] = totals[r] / mass + 0.01 / rank, 1.0
+    _smoothed_products(counts, starts, coords, smoothing, products)
     for e in range(seen, len(coords)):
         y[e] = 1.0
         for r in range(0, width, WIDTH):
             store(s, 2, r, load(s, 2, r) + spread(-1.0) * load(products, e, r))
-    for step in range(steps):
+    for step in range(_STEPS):
         _gradient_sums(products, x, odds, s, y)
         progress = 0.0
         for r in range(rank):
-            exposure = max(s[2, r], 1e-3)
-            ratio = s[1, r] / exposure
+            ratio = s[1, r] / max(s[2, r], 1e-3)
             progress += s[0, r] * (ratio - 1) ** 2
-            row[r] = s[0, r] * (s[1, r] + (1 - exposure) * ratio)
-        if step == steps - 1 or (step > 0 and progress < enough):
+            row[r] = s[0, r] * (s[1, r] + (1 - s[2, r]) * ratio)
+        if step == _STEPS - 1 or (step > 0 and progress < _ENOUGH * seen * min(x[0], 1.0)):
             break
-        for r in range(rank):
-            ratio = row[r] / (s[0, r] + TINY)
-            s[0, r] = row[r] * (min(np.sqrt(ratio), 1.5) if step > 0 else 1.0)  # over-relaxed
+        for r in range(rank):  # the first step sets the scale; later ones are over-relaxed
+            stretch = min(np.sqrt(row[r] / (s[0, r] + TINY)), 1.5) if step else 1.0
+            s[0, r] = row[r] * stretch
     for r in range(rank):
-        s[1, r] = row[r] * gain[r]
-        s[0, r] *= gain[r]
+        s[0, r], s[1, r] = gain * s[0, r], gain * row[r]
+        totals[r] += gain * row[r]
     for e in range(len(coords)):
         for r in range(0, width, WIDTH):
             share = spread(y[e]) * load(products, e, r) * load(s, 0 if e < seen else 1, r)

@@ -19,6 +19,7 @@ from thinstream.gcp.factors import (
     mttkrp,
     product,
     shape_of,
+    unit_columns,
     values_at,
     weights_in_time,
 )
@@ -33,10 +34,11 @@ class LeastSquares(Solver):
     name = "least-squares"
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
-        *self.spatial, self.rows = weights_in_time(factors)
+        self.spatial, self.scale = unit_columns(factors[:-1])
         self.shape, self.nonnegative = shape_of(self.spatial), problem.loss.nonnegative
         self.grams = [a.T @ a for a in self.spatial]
-        past = self.rows.T @ self.rows
+        rows = factors[-1] * self.scale
+        past = rows.T @ rows
         self.q = [past * product(self.grams, skip=k) for k in range(len(self.shape))]
         self.p = [a @ q for a, q in zip(self.spatial, self.q, strict=True)]
 
@@ -45,8 +47,8 @@ class LeastSquares(Solver):
         self.p = list(map(extended, self.p, shape))
         self.shape = shape
 
-    def update(self, x: Tensor, decay: float) -> Floats:
-        row, x, pulled = _temporal_row(x, self.spatial, self.grams, self.nonnegative)
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
+        row, misfit, x, pulled = _temporal_row(x, self.spatial, self.grams, self.nonnegative)
         outer = np.outer(row, row)
         for k, (p, q) in enumerate(zip(self.p, self.q, strict=True)):
             p *= decay
@@ -55,7 +57,7 @@ class LeastSquares(Solver):
             q += outer * product(self.grams, skip=k)
             self.spatial[k] = a = _solve(p, q, self.spatial[k], self.nonnegative)
             self.grams[k] = a.T @ a
-        return row
+        return row, misfit
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         return self.spatial[mode][ids]
@@ -96,20 +98,20 @@ class SparseLeastSquares(Solver):
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
         plain = LeastSquares(problem, factors)
-        self.shape, self.rows, self.q = plain.shape, plain.rows, plain.q
+        self.shape, self.scale, self.q = plain.shape, plain.scale, plain.q
         self.p, self.squares = Stacked.of(plain.p), [p.T @ p for p in plain.p]
         self.gain = np.ones(1)  # decay is lazy: new terms are inflated, where old ones would shrink
 
     def grow(self, shape: Shape) -> None:
         self.shape, self.p = shape, self.p.grown(shape)
 
-    def update(self, x: Tensor, decay: float) -> Floats:
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         x, used = compact(x.sparse())
         inverses = [_inverse(q, self._RIDGE) for q in self.q]
         p = [whole[ids] for whole, ids in zip(self.p.views(), used, strict=True)]
         spatial = list(map(np.matmul, p, inverses))
         grams = [w @ square @ w for w, square in zip(inverses, self.squares, strict=True)]
-        row, x, pulled = _temporal_row(x, spatial, grams, False)
+        row, misfit, x, pulled = _temporal_row(x, spatial, grams, False)
         self.gain /= decay
         for k, whole in enumerate(self.p.views()):
             new = p[k] + (mttkrp(x, spatial, k) if k else pulled) * (self.gain * row)
@@ -125,7 +127,7 @@ class SparseLeastSquares(Solver):
                 [p.T @ p for p in self.p.views()],
             )
             self.gain[:] = 1
-        return row
+        return row, misfit
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         return self.p.views()[mode][ids] @ _inverse(self.q[mode], self._RIDGE)
@@ -154,8 +156,8 @@ def _solve(p: Floats, q: Floats, start: Floats, nonnegative: bool, rounds: int =
 
 def _temporal_row(
     x: Tensor, spatial: Factors, grams: Factors, nonnegative: bool
-) -> tuple[Floats, Tensor, Floats]:
-    """The best row for the observed cells; `x` completed by the model; its MTTKRP in mode 0."""
+) -> tuple[Floats, float, Tensor, Floats]:
+    """The best row for the observed cells; its misfit; `x` completed by the model; its MTTKRP in mode 0."""
     pulled, gram = mttkrp(x, spatial, 0), product(grams)
     target = np.einsum("ir,ir->r", pulled, spatial[0])[np.newaxis]
     if len(x.missing):
@@ -164,10 +166,12 @@ def _temporal_row(
     row = target @ _inverse(gram)
     if nonnegative and row.min() < 0:
         row = _solve(target, gram, np.maximum(row, 0), True, rounds=8)
+    squared_norm = np.vdot(x.values, x.values)
+    residual = max(squared_norm - np.vdot(row, target), 1e-6 * squared_norm)
     if len(x.missing):
         x = _completed(x, unseen @ row[0])
         pulled = mttkrp(x, spatial, 0)
-    return row[0], x, pulled
+    return row[0], math.log(residual), x, pulled
 
 
 def _completed(x: Tensor, guesses: Floats) -> Tensor:

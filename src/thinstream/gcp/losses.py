@@ -160,7 +160,8 @@ def _huber(threshold: float) -> Loss:
     _require_positive("the huber loss's threshold", threshold)
 
     def clipped(x: Array, m: Array) -> Array:
-        return namespace(m).clip(m - x, -threshold, threshold)
+        xp = namespace(m)
+        return xp.minimum(xp.maximum(m - x, -threshold), threshold)
 
     def value(x: Array, m: Array) -> Array:
         inner = clipped(x, m)

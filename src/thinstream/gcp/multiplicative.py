@@ -14,6 +14,7 @@ from thinstream.gcp.factors import (
     extended,
     reconstruct,
     shape_of,
+    unit_columns,
     weights_in_time,
 )
 from thinstream.gcp.kernels import TINY
@@ -31,18 +32,17 @@ class Multiplicative(Solver):
     def __init__(self, problem: Problem, factors: Factors) -> None:
         assert problem.loss.split is not None
         self.loss, self.power = problem.loss, problem.loss.split.power
-        *spatial, self.rows = weights_in_time(factors, by_sum=True)
+        spatial, self.scale = unit_columns(factors[:-1], by_sum=True)
+        rows = factors[-1] * self.scale
         self.spatial = [_floored(factor, _FLOOR) for factor in spatial]
         self.shape = shape_of(spatial)
-        self.usual = _floored(self.rows.mean(axis=0)[:, np.newaxis], _FLOOR).T
+        self.usual = _floored(rows.mean(axis=0)[:, np.newaxis], _FLOOR).T
         # The earlier slices are gone. They count as that many typical slices, fitted exactly.
         typical = [*self.spatial, self.usual]
         m = reconstruct(typical)
         x = Dense(m.shape, _mean(self.loss, m), np.empty((0, m.ndim), np.int64))
         rising, _ = _parts(self.loss, x, m)
-        self.below = [
-            len(self.rows) * dense_mttkrp(rising, typical, k) for k in range(len(spatial))
-        ]
+        self.below = [len(rows) * dense_mttkrp(rising, typical, k) for k in range(len(spatial))]
         self.above = [
             b * a ** (1 / self.power) for a, b in zip(self.spatial, self.below, strict=True)
         ]
@@ -56,7 +56,7 @@ class Multiplicative(Solver):
             )
         self.shape = shape
 
-    def update(self, x: Tensor, decay: float) -> Floats:
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         slab = x.dense()
         first, *others = self.spatial
 
@@ -72,9 +72,10 @@ class Multiplicative(Solver):
         start = _rescaled(self.loss, slab, reconstruct([first * self.usual, *others])) * self.usual
         (row,) = converge(sweep, [start], _TEMPORAL, nonnegative=True)
         model = [*self.spatial, row]
-        rising, falling = (
-            p[..., None] for p in _parts(self.loss, slab, reconstruct(model)[..., 0])
-        )
+        m = reconstruct(model)[..., 0]
+        rising, falling = (part[..., np.newaxis] for part in _parts(self.loss, slab, m))
+        # The gradient in log m, beside its two parts, is a residual in the loss's own terms.
+        residual = np.vdot(np.abs(rising - falling), m) / np.vdot(rising + falling, m)
         for k, factor in enumerate(model[:-1]):
             # A row of which nothing was observed forgets nothing.
             added = dense_mttkrp(rising, model, k)
@@ -86,7 +87,7 @@ class Multiplicative(Solver):
             solved = _ratio(self.above[k], self.below[k]) ** self.power
             self.spatial[k] = _floored(np.where(self.below[k] > 0, solved, factor), _FLOOR)
         self.usual = _floored((0.8 * start + 0.2 * row).T, 0.01).T
-        return row[0]
+        return row[0], 2 * np.log(residual + 1e-3)
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         return self.spatial[mode][ids]

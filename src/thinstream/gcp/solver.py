@@ -36,13 +36,13 @@ class Effort(NamedTuple):
 class Solver(ABC):
     """The factors of a stream, and the rule by which a slice moves them.
 
-    It starts from `factors`, a fit of earlier slices with time as the last mode. `rows` are those
-    slices' temporal rows, in the scaling that this solver uses.
+    It starts from `factors`, a fit of earlier slices with time as the last mode. It rescales their
+    columns, so earlier temporal rows must be multiplied by `scale` to go with its factors.
     """
 
     name: str
     shape: Shape
-    rows: Floats
+    scale: Floats
 
     @abstractmethod
     def __init__(self, problem: Problem, factors: Factors) -> None: ...
@@ -53,8 +53,12 @@ class Solver(ABC):
         """Fit a whole tensor, which is not all zero."""
 
     @abstractmethod
-    def update(self, x: Tensor, decay: float) -> Floats:
-        """Weigh the past by `decay`, learn the slice `x`, and return its temporal row."""
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
+        """Weigh the past by `decay`, and learn the slice `x`.
+
+        Return its temporal row, and its misfit before the factors moved. That is on a logarithmic
+        scale: a rise of 0.1 is a fit about a tenth worse.
+        """
 
     @abstractmethod
     def grow(self, shape: Shape) -> None: ...

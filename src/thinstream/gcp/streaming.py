@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.multiplicative import Multiplicative
 from thinstream.gcp.options import Adam
+from thinstream.gcp.renewal import REVIEWED, TESTED, Watch, best_of_both, has_dead
 from thinstream.gcp.solver import Effort, Solver
 from thinstream.gcp.static import choose, pose, read_init, require_room
 from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor
@@ -70,9 +71,10 @@ class StreamingCP:
         self._time = Timeline(self.rank, limit)
         self._shape = None if shape is None else _read_shape(shape)
         self._start: Factors | None = None  # `init`, until a slice shows which solver suits
-        self._held: dict[int, Tensor] = {}  # the warm-up's slices, by number
+        self._held: dict[int, Tensor] = {}  # slices of the warm-up or of an alarm, by number
         self._preview: tuple[Factors, Floats] | None = None  # their fit, while it is current
         self._solver: Solver | None = None
+        self._watch = Watch()
         self._nnz = 0.0  # of a typical slice, by which the solver was chosen
         self._idle = 0  # empty slices since the last other one
         self._single: bool | None = None
@@ -142,12 +144,7 @@ class StreamingCP:
         elif self._solver is None and self._start is None:
             self._hold(x)
         else:
-            solver = self._solver
-            if solver is None or solver.shape != x.shape:
-                solver = self._solver_for(x)
-            decay = max(0.5 ** ((self._idle + 1) / self.half_life), _LEAST_KEPT)
-            self._time.append(solver.update(x, decay))
-            self._idle = 0
+            self._learn(x)
         self._shape = x.shape or None
         if squared_norm:
             self._single = single and self._single is not False
@@ -219,28 +216,69 @@ class StreamingCP:
         return self.loss.name == "bernoulli-logit" and math.prod(x.shape or (0,)) > len(x.missing)
 
     def _hold(self, x: Tensor) -> None:
-        if isinstance(x, Dense):
-            x = x.sparse() if tensors.density(x) < 0.1 else x._replace(values=x.values.copy())
-        held = self._held | {len(self): x}
+        """Add a slice to the warm-up, and start the solver once there are enough."""
+        held = self._held | {len(self): tensors.own(x)}
         stored = sum(each.values.size for each in held.values())
-        if self._warmup is None:
-            # Ten slices; more if they are thin for this rank, and fewer if they fill the memory.
-            enough = len(held) >= 10 and (stored >= 200 * self.rank or len(held) >= 200)
-            enough |= len(held) >= 3 and stored > 50_000_000
-        else:
-            enough = len(held) >= self._warmup
-        factors = self._fit(held, x.shape) if enough else None
+        enough = (
+            len(held) >= self._warmup if self._warmup else _enough(len(held), stored, self.rank)
+        )
+        factors = self._fit(list(held.values()), x.shape) if enough else None
         self._time.append(0.0)
         self._held, self._preview, self._idle = held, None, 0
         if factors is not None:
+            self._place(factors[-1], self._time.rows)
             self._nnz = sum(np.count_nonzero(each.values) for each in held.values()) / len(held)
-            self._solver = choose(self._problem, x.shape, self._nnz)(self._problem, factors)
-            self._place(self._solver.rows, self._time.rows)
-            self._held = {}
+            self._begin(factors)
 
-    def _fit(self, held: dict[int, Tensor], shape: Shape) -> Factors:
-        """The batch fit of the warm-up. It takes the loss's default solver, which is the surest."""
-        whole = tensors.stack([tensors.widen(x, shape, self.loss) for x in held.values()])
+    def _begin(self, factors: Factors) -> Solver:
+        """Start a solver from `factors`, which go with the temporal rows kept."""
+        kind = choose(self._problem, shape_of(factors[:-1]), self._nnz)
+        self._solver = kind(self._problem, factors)
+        self._time.rows[:] *= self._solver.scale
+        self._start, self._held, self._watch = None, {}, Watch(at_once=has_dead(factors))
+        return self._solver
+
+    def _learn(self, x: Tensor) -> None:
+        solver = self._solver
+        if solver is None or solver.shape != x.shape:
+            solver = self._solver_for(x)
+        row, misfit = solver.update(x, self._decay(self._idle + 1))
+        self._time.append(row)
+        self._idle = 0
+        if self._problem.adam is None and self._watch.alarmed(misfit):
+            self._held[len(self) - 1] = tensors.own(x)
+            if len(self._held) == REVIEWED:
+                if self._watch.confirmed() and self._renew(solver):
+                    self._watch = Watch(at_once=True)  # what one review misses, the next may find
+                else:
+                    self._watch.settle()
+                self._held = {}
+
+    def _decay(self, slices: int) -> float:
+        return max(0.5 ** (slices / self.half_life), _LEAST_KEPT)
+
+    def _renew(self, solver: Solver) -> bool:
+        """Offer the patterns of the held slices a place. Keep the change if later slices agree."""
+        slices = [tensors.widen(x, solver.shape, self.loss) for x in self._held.values()]
+        *fresh, rows = self._fit(slices[:-TESTED], solver.shape)
+        earlier = self._time.rows[: max(min(self._held) - self._time.first, 0)]
+        recent = earlier[-math.ceil(min(self.half_life, HALF_LIFE)) :]
+        old, new = [*solver.factors(), recent], [*fresh, rows]
+        spatial, from_old, from_new = best_of_both(old, new, self.loss.nonnegative)
+        rows = rows @ from_new
+        rival = type(solver)(self._problem, [*spatial, np.vstack([recent @ from_old, rows])])
+        tested, misfits = zip(
+            *(rival.update(x, self._decay(1)) for x in slices[-TESTED:]), strict=True
+        )
+        if self._watch.beaten(misfits):
+            self._time.rows[:] = self._time.rows @ (from_old * rival.scale)
+            self._place(np.vstack([rows * rival.scale, *tested]), self._time.rows)
+            self._solver = rival
+        return self._solver is rival
+
+    def _fit(self, held: list[Tensor], shape: Shape) -> Factors:
+        """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
+        whole = tensors.stack([tensors.widen(x, shape, self.loss) for x in held])
         problem = replace(self._problem, adam=None)
         kind = choose(problem, whole.shape, np.count_nonzero(whole.values))
         return kind.fit(problem, whole, None, _WARM_UP)
@@ -252,27 +290,15 @@ class StreamingCP:
 
     def _solver_for(self, x: Tensor) -> Solver:
         """The solver, made ready for `x`. Modes that have grown can call for another kind."""
-        solver, problem = self._solver, self._problem
-        nnz = np.count_nonzero(x.values)
+        solver, nnz = self._solver, max(np.count_nonzero(x.values), self._nnz)
         if solver is not None:
-            nnz = max(nnz, self._nnz)
-            kind = choose(problem, x.shape, nnz)
+            kind = choose(self._problem, x.shape, nnz)
             if kind is type(solver) or kind in (LeastSquares, Multiplicative):
                 solver.grow(x.shape)
                 return solver
-        start = self._start or [*self._model()[0], self._time.rows]
-        spatial = list(map(extended, start[:-1], x.shape))
-        # A solver's scaling of the columns is its own: two stacked identities would reveal it, but
-        # passing every row through it is simpler.
-        rows = (
-            np.concatenate([start[-1][: self._time.first], self._time.rows])
-            if self._start
-            else start[-1]
-        )
-        self._solver = solver = choose(problem, x.shape, nnz)(problem, [*spatial, rows])
-        self._time.rows[:] = solver.rows[-len(self._time.rows) :]
-        self._start, self._nnz = None, nnz
-        return solver
+        *spatial, time = self._start or [*self._model()[0], self._time.rows[-int(HALF_LIFE) :]]
+        self._nnz = nnz
+        return self._begin([*map(extended, spatial, x.shape), time if time.any() else time + 1])
 
     def _model(self) -> tuple[Factors, Floats]:
         """The factors at their full size, and the temporal rows."""
@@ -283,7 +309,7 @@ class StreamingCP:
             spatial = self._start[:-1]
         elif self._held:
             if self._preview is None or shape_of(self._preview[0]) != self.shape:
-                *spatial, fitted = self._fit(self._held, self.shape)
+                *spatial, fitted = self._fit(list(self._held.values()), self.shape)
                 self._preview = spatial, fitted
             spatial, time = self._preview[0], time.copy()
             self._place(self._preview[1], time)
@@ -319,6 +345,7 @@ class StreamingCP:
             "idle": self._idle,
             "single": self._single,
             "nnz": self._nnz,
+            "watch": asdict(self._watch),
             "start": self._start,
             "held": [{"number": t, **x._asdict()} for t, x in self._held.items()],
             "solver": solver and _solver_state(solver),
@@ -340,6 +367,7 @@ class StreamingCP:
         self._time.extend(state["time"])
         self._idle, self._single, self._nnz = state["idle"], state["single"], state["nnz"]
         self._start = state["start"] and read_init((None, state["start"]), self._problem)
+        self._watch = Watch(**state["watch"])
         for held in state["held"]:
             self._held[held["number"]] = _restore_tensor(held)
         if state["solver"]:
@@ -359,6 +387,12 @@ class StreamingCP:
             if target.shape != saved.shape:
                 raise InputError(f"a saved array has shape {saved.shape}, not {target.shape}")
             target[...] = beside(target, saved)
+
+
+def _enough(slices: int, values: int, rank: int) -> bool:
+    """The warm-up takes 10 slices; more if they are thin for the rank, fewer if they are huge."""
+    needs = ((3, 50_000_000), (10, 500 * rank), (20, 200 * rank), (200, 0))
+    return any(slices >= least and values >= size for least, size in needs)
 
 
 def _solver_state(solver: Solver) -> dict[str, Any]:

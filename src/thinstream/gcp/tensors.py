@@ -97,6 +97,13 @@ def widen(tensor: Tensor, shape: Shape, loss: Loss) -> Tensor:
     return Dense(shape, values, _cells_where(values == 0))
 
 
+def own(tensor: Tensor) -> Tensor:
+    """`tensor` in a form to keep, which shares no memory with the caller's array."""
+    if isinstance(tensor, Sparse) or density(tensor) < 0.1:
+        return tensor.sparse()
+    return tensor._replace(values=tensor.values.copy())
+
+
 def stack(slices: Sequence[Tensor]) -> Tensor:
     """Slices of one shape as one tensor, with time as its last mode."""
     shape = (*slices[0].shape, len(slices))
