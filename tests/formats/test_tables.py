@@ -192,7 +192,7 @@ def test_files_may_differ_in_form_and_batches_do_not_show_it(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN, encoding="utf-8")
     (tmp_path / "b.csv").write_text("")
     (tmp_path / "c.csv").write_text("N;dst;src\n0,5;y;x\n3;y;z\n")
-    batches = list(in_batches(EventFiles(sorted(tmp_path.iterdir()), WEIGHTED), 2))
+    batches = list(in_batches(EventFiles(sorted(tmp_path.iterdir()), WEIGHTED), lambda: 2))
     assert [batch.size for batch in batches] == [2, 2, 1]
     assert rows_of(batches) == [*ROWS, ("x", "y", 0.5), ("z", "y", 3)]
 

@@ -195,6 +195,18 @@ def test_a_resumed_stream_equals_an_unbroken_one(tmp_path):
     assert (resumed.rows, resumed.labels(1)) == (unbroken.rows, unbroken.labels(1))
 
 
+def test_batches_grow_with_the_model_and_ignore_file_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("thinstream.streams.stream._LEAST_BATCH", 10)
+    rows = [f"{k},{k % 7}\n" for k in range(100)]
+    for name, part in {"a": rows[:33], "b": rows[33:]}.items():
+        (tmp_path / name).write_text("src,dst\n" + "".join(part))
+    stream, sizes = svd_stream(), []
+    update = stream.model.update
+    stream.model.update = lambda events: (sizes.append(len(events)), update(events))
+    stream.read([tmp_path / "a", tmp_path / "b"])
+    assert sizes == [10, 10, 20, 40, 20]
+
+
 def test_read_takes_files(tmp_path):
     pd.DataFrame(TRIPS).to_csv(tmp_path / "trips.csv.gz", index=False)
     (tmp_path / "more.csv").write_text("src,dst,n\nz,z,?\n")

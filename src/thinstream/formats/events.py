@@ -1,4 +1,4 @@
-"""Files of events, read one after another into batches of a fixed number of rows."""
+"""Files of events, read one after another into batches of rows."""
 
 import csv
 import heapq
@@ -23,8 +23,6 @@ from thinstream.formats.schema import Schema
 from thinstream.formats.spelling import Spelling, Witnesses
 from thinstream.formats.text import STANDARD_INPUT, can_be_read_twice
 from thinstream.formats.times import time_text, wild_times
-
-BATCH_ROWS = 1 << 17
 
 Path = str | os.PathLike[str]
 
@@ -137,14 +135,14 @@ def read_chunks(path: str, schema: Schema, options: TextOptions) -> Iterator[Chu
     return read_delimited(path, schema, options)
 
 
-def in_batches(parts: Iterable[Rows], size: int = BATCH_ROWS) -> Iterator[Rows]:
-    """Cut at multiples of `size` rows, so that a result does not depend on how files are split."""
+def in_batches(parts: Iterable[Rows], next_size: Callable[[], int]) -> Iterator[Rows]:
+    """Cut by the count of rows alone, so that a result does not depend on how files are split."""
     held: list[Rows] = []
-    count = 0
+    count, size = 0, next_size()
     for part in parts:
         while count + part.size >= size:
             yield Rows.join([*held, part.part(0, size - count)])
-            part, held, count = part.part(size - count), [], 0
+            part, held, count, size = part.part(size - count), [], 0, next_size()
         if part.size:
             held.append(part)
             count += part.size

@@ -29,7 +29,7 @@ def in_slice_order(parts: Iterable[Rows], run_rows: int = RUN_ROWS) -> Iterator[
     """
     with tempfile.SpooledTemporaryFile(32 << 20) as spill:
         pieces, dated, schema = [], False, None
-        for run in in_batches(parts, run_rows):
+        for run in in_batches(parts, lambda: run_rows):
             table, dated = _sorted(_decoded(run.table)), dated or run.dated
             schema = table.schema
             for batch in table.to_batches(max(run_rows // _PIECES_A_RUN, 1)):

@@ -29,6 +29,7 @@ from thinstream.streams.slices import Slicer
 
 Label = str | int
 
+_LEAST_BATCH, _LARGEST_BATCH = 1 << 17, 1 << 22  # rows
 _FIRST_SWEEP = 4096  # labels in a mode
 _SWEEP_GROWTH = 1.25  # a sweep costs O(labels + cells), so it waits for this much growth
 
@@ -157,9 +158,13 @@ class Stream:
         """The one loop: batch, encode and update, until the reader of `parts` runs out."""
         if self.slicer and not self.schema.step:
             raise InputError("a StreamingCP reads files only with time and every")
-        for batch in in_slice_order(parts) if self.slicer else in_batches(parts):
+        for batch in in_slice_order(parts) if self.slicer else in_batches(parts, self._batch_size):
             self._add(batch)
         return self
+
+    def _batch_size(self) -> int:
+        """A batch can set off a refresh of all the cells, so it grows with them to stay linear."""
+        return min(max(self.model.cells, _LEAST_BATCH), _LARGEST_BATCH)
 
     def flush(self) -> Self:
         """Give a StreamingCP its latest slice, which otherwise waits for a later row."""
