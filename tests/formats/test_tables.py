@@ -157,8 +157,9 @@ def test_positions_need_no_header_to_be_said(read):
 
 
 def test_two_likely_separators_are_not_guessed_between(read):
-    with pytest.raises(InputError, match="--separator"):
-        read("a,b;c\nd,e;f\n", Schema(("1", "2")), header=False)
+    for content in ("a,b;c\nd,e;f\n", "a b 1,5\nc d 2\n"):
+        with pytest.raises(InputError, match="--separator"):
+            read(content, Schema(("1", "2")), header=False)
     assert read("a,b;c\n", Schema(("1", "2")), header=False, separator=",") == [("a", "b;c")]
 
 

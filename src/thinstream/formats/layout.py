@@ -157,13 +157,19 @@ def _shape(name: str, rows: dict[int, str], separators: Sequence[str]) -> tuple[
     # Labels and dates hold spaces, so blanks separate only where nothing else does.
     marks = [s for s in shapes if s != BLANKS and 2 * shapes[s][0] >= len(rows)]
     best = max(marks or shapes, key=lambda separator: shapes[separator][0])
-    if (
-        best == ";"
-        and shapes.get(",", (0,))[0] == shapes[best][0]
-        and any(_COMMA_BETWEEN_CELLS.search(line) for line in bare.values())
-    ):
+    count, width, _ = shapes[best]
+    commas, blanks = (shapes.get(separator, (0, 0, 0)) for separator in (",", BLANKS))
+    within_cells = not any(_COMMA_BETWEEN_CELLS.search(line) for line in bare.values())
+    if best == ";" and commas[0] == count and not within_cells:
         raise InputError(f"{name}: commas or semicolons could separate its cells; give --separator")
+    if best == "," and blanks[0] >= count and blanks[1] > width and _only_decimal_commas(bare):
+        raise InputError(f"{name}: commas or spaces could separate its cells; give --separator")
     return best, *shapes[best][1:]
+
+
+def _only_decimal_commas(rows: dict[int, str]) -> bool:
+    words = (word for line in rows.values() for word in line.split() if "," in word)
+    return all(re.fullmatch(r"[+-]?[\d.]+,\d+", word) for word in words)
 
 
 def _numbered(name: str, wanted: Sequence[str], width: int) -> list[int]:
