@@ -1,5 +1,6 @@
 """Dense streams to a promised error: ST-HOSVD, its streaming form and the segment codec."""
 
+from thinstream.compression.hosvd import st_hosvd
 from thinstream.compression.segments import (
     SEGMENT_MEMORY,
     EncodedSegment,
@@ -7,5 +8,14 @@ from thinstream.compression.segments import (
     decode,
     decode_blocks,
 )
+from thinstream.compression.streaming import StreamingHOSVD
 
-__all__ = ["SEGMENT_MEMORY", "EncodedSegment", "SegmentEncoder", "decode", "decode_blocks"]
+__all__ = [
+    "SEGMENT_MEMORY",
+    "EncodedSegment",
+    "SegmentEncoder",
+    "StreamingHOSVD",
+    "decode",
+    "decode_blocks",
+    "st_hosvd",
+]

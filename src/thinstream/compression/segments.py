@@ -1,30 +1,49 @@
-"""One variable's consecutive snapshots, to bytes and back. This version stores them exactly."""
+"""One variable's consecutive snapshots, to bytes and back. docs/codec.md has the method."""
 
 import math
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from thinstream.algebra.arrays import Array, to_host
-from thinstream.errors import InputError
+from thinstream.algebra.arrays import Array, namespace
+from thinstream.compression import encoding, pieces, shrinking
+from thinstream.compression.budget import Promise, tolerance
+from thinstream.compression.buffer import SINGLE_FROM, Buffer, as_real_array, type_beside
+from thinstream.compression.layout import LONGEST
+from thinstream.compression.moments import Moments
+from thinstream.compression.wire import Reader
+from thinstream.errors import ArchiveError, InputError
+from thinstream.settings import positive_number
 
 SEGMENT_MEMORY = 192_000_000
+VERSION = 1
+_SMALL_SEGMENT = 1 << 16  # values; tiny snapshots may pass LONGEST steps to reach this
+_LONG_ENOUGH = 64  # steps; a longer segment gains too little to pay for shrinking
 
 
 class EncodedSegment(NamedTuple):
+    """Coded snapshots, and their figures over the `count` cells that are not masked."""
+
     data: bytes
     steps: int
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...]  # of the core, time first; () if there is none
     count: int  # type: ignore[assignment]
     mean: float
     std: float
-    rms_error: float
+    rms_error: float  # an upper bound
 
 
 class SegmentEncoder:
+    """Collects one variable's snapshots and codes them to a promised error.
+
+    The decoded values M, in `dtype`, satisfy `||X - M|| <= tol ||X - mean(X)||` over the cells that
+    are not NaN (`tol ||X||` if `relative_to` is "norm"), and `|X - M| <= max_error` in each.
+    Snapshots take about `memory` bytes on the device they came from, and `finish` as much again.
+    `whole` says that floating-point values are whole numbers, and must come back so.
+    """
+
     def __init__(
         self,
         shape: Sequence[int],
@@ -33,46 +52,144 @@ class SegmentEncoder:
         relative_to: str = "spread",
         max_error: float | None = None,
         memory: int = SEGMENT_MEMORY,
+        whole: bool = False,
     ) -> None:
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
-        self._capacity = max(1, min(512, memory // max(1, 4 * math.prod(shape))))
-        self._held: list[NDArray[Any]] = []
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype).newbyteorder("=")
+        if self.dtype.kind not in "biuf" or self.dtype.itemsize > 8:
+            raise InputError(f"only real numbers of up to 64 bits can be coded, not {self.dtype}")
+        if relative_to not in ("spread", "norm"):
+            raise InputError(f"relative_to must be 'spread' or 'norm', not {relative_to!r}")
+        if max_error is not None:
+            max_error = positive_number("max_error", max_error)
+        whole = whole or self.dtype.kind != "f"
+        self._promise = Promise(self.dtype, tolerance(tol), relative_to, max_error, whole)
+        self._most_steps = max(LONGEST, _SMALL_SEGMENT // max(1, math.prod(self.shape)))
+        single = tol >= SINGLE_FROM and max_error is None
+        self._buffer = Buffer(self.shape, self.dtype, single, memory, self._most_steps)
+        self._room = memory // (4 if single else 8)  # values
+        self.clear()
 
     def __len__(self) -> int:
-        return len(self._held)
-
-    def append(self, snapshot: Array) -> None:
-        values = np.array(to_host(snapshot), self.dtype)
-        if values.shape != self.shape:
-            raise InputError(f"the snapshot has shape {values.shape}, not {self.shape}")
-        if np.isinf(values).any():
-            raise InputError("the snapshot holds an infinity")
-        self._held.append(values)
-
-    def undo(self) -> None:
-        self._held.pop()
-
-    def is_full(self) -> bool:
-        return len(self) >= self._capacity
+        return len(self._buffer) + (self._shrunk.steps if self._shrunk else 0)
 
     def clear(self) -> None:
-        self._held = []
+        """Start the next segment."""
+        self._shrunk: shrinking.Shrunk | None = None
+        self._stuck = False  # the buffer would not shrink
+        self._buffer.clear()
+
+    def append(self, snapshot: Array) -> None:
+        """Copy a snapshot; NaN marks a masked cell. One that is refused changes nothing."""
+        snapshot = as_real_array(snapshot)
+        if tuple(snapshot.shape) != self.shape:
+            raise InputError(f"the snapshot has shape {tuple(snapshot.shape)}, not {self.shape}")
+        if snapshot.dtype != type_beside(snapshot, self.dtype):
+            snapshot = _cast(snapshot, self.dtype)
+        self._buffer.append(snapshot)
+
+    def undo(self) -> None:
+        """Take back the last `append`, which must not have been followed by `is_full`."""
+        self._buffer.truncate(len(self._buffer) - 1)
+
+    def can_truncate(self, steps: int) -> bool:
+        """Whether no later snapshot has been shrunk together with the first `steps`."""
+        return steps == 0 or steps >= len(self) - len(self._buffer)
+
+    def truncate(self, steps: int) -> None:
+        """Keep only the first `steps` snapshots."""
+        if not self.can_truncate(steps):
+            raise InputError(f"the first {steps} snapshots cannot be parted from later ones")
+        if steps == 0:
+            self.clear()
+        else:
+            self._buffer.truncate(steps - (len(self) - len(self._buffer)))
+
+    def is_full(self) -> bool:
+        """Whether it is time to `finish`. If shrinking what is held makes room, it is not."""
+        if len(self) >= self._most_steps:
+            return True
+        if len(self._buffer) < self._buffer.capacity:
+            return False
+        if self._stuck or (self._shrunk is None and len(self) >= _LONG_ENOUGH):
+            return True
+        shrunk = shrinking.add(self._shrunk, self._buffer, self._promise, self._room // 2)
+        if shrunk is None:
+            self._stuck = True
+            return True
+        self._shrunk = shrunk
+        self._buffer.clear(shrunk.frame.offset)
+        following = min(self._buffer.capacity, self._most_steps - shrunk.steps)
+        return shrunk.cells * (1 + following / shrunk.steps) > self._room // 2
 
     def finish(self) -> EncodedSegment:
-        values = np.stack(self._held)
-        valid = values[~np.isnan(values)].astype(float)
-        mean, std = (float(valid.mean()), float(valid.std())) if valid.size else (0.0, 0.0)
-        data = zlib.compress(values.tobytes(), 1)
-        return EncodedSegment(data, len(self), (), valid.size, mean, std, 0.0)
+        """Code the snapshots held, which stay held until `clear`."""
+        buffer, promise, shrunk = self._buffer, self._promise, self._shrunk
+        pending = len(buffer) > 0
+        if shrunk and pending and not self._stuck and len(self) <= LONGEST:
+            joined = shrinking.add(shrunk, buffer, promise, self._room)
+            shrunk, pending = joined or shrunk, joined is None
+        coded = [shrinking.encode(shrunk, buffer, promise, self._room)] if shrunk else []
+        if pending:
+            coded.append(encoding.encode(buffer, promise))
+        moments = Moments()
+        for piece in coded:
+            moments = moments.join(piece.moments)
+        cells = max(moments.cells, 1)
+        error = math.hypot(*(p.rms_error * math.sqrt(p.moments.cells / cells) for p in coded))
+        data = bytes([VERSION]) + b"".join(piece.data for piece in coded)
+        ranks = max((piece.ranks for piece in coded), key=math.prod, default=())
+        return EncodedSegment(data, len(self), ranks, *moments[:3], error)
 
 
-def decode(
-    data: bytes, shape: Sequence[int], dtype: DTypeLike, box: Sequence[slice] = ()
-) -> NDArray[Any]:
-    return np.frombuffer(zlib.decompress(data), dtype).reshape(shape)[tuple(box)].copy()
+def _cast(snapshot: Array, dtype: np.dtype[Any]) -> Array:
+    """`snapshot` as `dtype`, if that changes no value."""
+    xp = namespace(snapshot)
+    with np.errstate(all="ignore"):
+        cast = xp.astype(snapshot, type_beside(snapshot, dtype))
+        same = (xp.astype(cast, snapshot.dtype) == snapshot) & ((cast < 0) == (snapshot < 0))
+    if not xp.all(same | (xp.isnan(snapshot) & xp.isnan(cast))):
+        raise InputError(f"the snapshot has {snapshot.dtype} values that {dtype} cannot hold")
+    return cast
 
 
 def decode_blocks(
     data: bytes, shape: Sequence[int], dtype: DTypeLike, box: Sequence[slice] = ()
 ) -> Iterator[NDArray[Any]]:
-    yield decode(data, shape, dtype, box)
+    """The cells in `box` of a segment of `shape`, time first, a few snapshots at a time.
+
+    `box` has a slice with a positive step for each of the leading axes.
+    """
+    cells, kind = _ranges(shape, box), np.dtype(dtype)
+    reader = Reader(data)
+    if (version := reader.whole(255)) != VERSION:
+        raise ArchiveError(
+            f"a segment has codec version {version}, and this release reads {VERSION}; "
+            "it is damaged, or thinstream needs upgrading"
+        )
+    if not all(cells):
+        yield np.empty(tuple(map(len, cells)), kind)
+        return
+    for steps, piece in pieces.records_in(reader, shape[0]):
+        if times := pieces.within(cells[0], steps):
+            sizes = (len(steps), *shape[1:])
+            for block in pieces.read(piece, sizes, kind.newbyteorder("="), [times, *cells[1:]]):
+                yield block.astype(kind, copy=False)
+
+
+def decode(
+    data: bytes, shape: Sequence[int], dtype: DTypeLike, box: Sequence[slice] = ()
+) -> NDArray[Any]:
+    """The blocks of `decode_blocks` as one array."""
+    result, start = np.empty(tuple(map(len, _ranges(shape, box))), dtype), 0
+    for block in decode_blocks(data, shape, dtype, box):
+        result[start : start + len(block)] = block
+        start += len(block)
+    return result
+
+
+def _ranges(shape: Sequence[int], box: Sequence[slice]) -> list[range]:
+    parts = [*box, *[slice(None)] * (len(shape) - len(box))]
+    cells = [range(size)[part] for size, part in zip(shape, parts, strict=True)]
+    if any(part.step < 0 for part in cells):
+        raise InputError("a box's slices must have positive steps")
+    return cells

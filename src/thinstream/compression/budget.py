@@ -1,0 +1,61 @@
+"""What a segment's error may be, and what floating point takes out of that."""
+
+import math
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thinstream.compression.moments import Moments
+from thinstream.errors import InputError
+
+# Bounds on the relative Frobenius error of a whole round trip, on any BLAS: about five times the
+# worst that tests/compression/test_passes.py measures.
+SINGLE_NOISE = 2e-6
+DOUBLE_NOISE = 2e-14
+
+
+def tolerance(tol: object) -> float:
+    if isinstance(tol, Real) and 0 < float(tol) < 1:
+        return float(tol)
+    raise InputError(f"tol must be a number above 0 and below 1, not {tol!r}")
+
+
+def model_tolerance(tol: object) -> float:
+    """A tolerance for a decomposition, which has no exact form to fall back on."""
+    value = tolerance(tol)
+    if value < 1e-12:
+        raise InputError(f"tol={tol!r} is below what float64 can promise; the least is 1e-12")
+    return value
+
+
+class Promise(NamedTuple):
+    """The bounds on one variable. All errors here are root mean squares in the data's units."""
+
+    dtype: np.dtype[Any]
+    tol: float
+    relative_to: str
+    max_error: float | None
+    whole: bool  # decoded values are whole numbers
+
+    def allowed(self, moments: Moments) -> float:
+        reference = moments.std if self.relative_to == "spread" else moments.rms()
+        return self.tol * reference * (1 - 1e-5)  # the moments are rounded too
+
+    def rounding(self, moments: Moments) -> float:
+        """A bound on what rounding the decoded values to their type adds."""
+        if self.dtype.kind != "f":
+            return 0.5
+        info = np.finfo(self.dtype)
+        size = moments.rms() * float(info.eps) / 2 * (1 + self.tol)
+        return size + (0.5 if self.whole else float(info.smallest_subnormal))
+
+    def is_delicate(self, moments: Moments) -> bool:
+        """Whether the error has to be measured on the rounded values, cell by cell."""
+        return self.max_error is not None or self.rounding(moments) > 0.02 * self.allowed(moments)
+
+
+def noise(moments: Moments, offset: float, single: bool, cells: int) -> float:
+    """A bound on what arithmetic on `cells` values, masked ones included, adds to the error."""
+    relative = SINGLE_NOISE if single else DOUBLE_NOISE
+    return relative * moments.rms(offset) * math.sqrt(cells / max(moments.cells, 1))

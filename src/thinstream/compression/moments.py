@@ -1,0 +1,125 @@
+"""Count, mean and spread of snapshots, at any scale that a float64 can hold."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array, namespace, to_host
+from thinstream.compiling import kernel
+from thinstream.errors import InputError
+
+_LARGEST = 2**63 - 1
+
+
+class Moments(NamedTuple):
+    """Of the cells that are not NaN. Root mean squares, because sums of squares overflow."""
+
+    cells: int = 0
+    mean: float = 0.0
+    std: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+    def join(self, other: "Moments") -> "Moments":
+        if not self.cells or not other.cells:
+            return self if self.cells else other
+        cells = self.cells + other.cells
+        mine, theirs = self.cells / cells, other.cells / cells
+        part = 2 if max(abs(self.mean), abs(other.mean)) > 1e300 else 1  # lest the gap overflow
+        gap = other.mean / part - self.mean / part
+        between = gap * (part * math.sqrt(mine * theirs))
+        std = math.hypot(self.std * math.sqrt(mine), other.std * math.sqrt(theirs), between)
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        mean = (self.mean / part + gap * theirs) * part
+        return Moments(cells, mean, max(std, math.ulp(0)) if low < high else 0.0, low, high)
+
+    def rms(self, about: float = 0.0) -> float:
+        return math.hypot(self.std, self.mean - about)
+
+
+def power_of_two(size: float) -> float:
+    """A power of two near `size` whose reciprocal is finite too: scaling by it is exact."""
+    return math.ldexp(1.0, min(max(math.frexp(size)[1], -1000), 1000))
+
+
+def measure(values: Array, pivot: float, out: Array | None = None) -> Moments:
+    """The moments of flat float32 or float64 `values`; `out` receives `values - pivot`.
+
+    One pass is enough if `pivot` is within some hundred deviations of the mean.
+    """
+    cells, total, squares, low, high = _scan(values, pivot, 1.0, out)
+    if cells == 0:
+        return Moments()
+    if math.isinf(low) or math.isinf(high):
+        raise InputError("the snapshot holds an infinity")
+    if low == high:
+        return Moments(cells, low, 0.0, low, high)
+    gain = 1.0
+    if not (1e-200 < squares < 1e200 and squares - total * total / cells > 1e-6 * squares):
+        gain, pivot = 1 / power_of_two(max(-low, high)), low / 2 + high / 2
+        _, total, squares, _, _ = _scan(values, pivot * gain, gain, None)
+    std = math.sqrt(max(squares - total * total / cells, 0.0) / cells) / gain
+    return Moments(cells, pivot + total / cells / gain, max(std, math.ulp(0)), low, high)
+
+
+_Sums = tuple[int, float, float, float, float]
+
+
+def _scan(values: Array, pivot: float, gain: float, out: Array | None) -> _Sums:
+    """The count, sum and sum of squares of `values * gain - pivot`, and the extremes of `values`.
+
+    All leave out NaN.
+    """
+    xp = namespace(values)
+    if xp is np:
+        fixed = values.view()
+        fixed.flags.writeable = False  # so that writable and read-only input share one kernel
+        return _scan_on_host(fixed, pivot, gain, np.empty(0, np.float32) if out is None else out)
+    if values.shape[0] == 0:
+        return 0, 0.0, 0.0, 0.0, 0.0
+    values = xp.astype(values, xp.float64, copy=False)
+    with np.errstate(all="ignore"):
+        shifted = (values if gain == 1 else values * gain) - pivot
+        if out is not None:
+            out[...] = xp.astype(shifted, out.dtype, copy=False)
+        sums = [xp.sum(shifted), shifted @ shifted, xp.min(values), xp.max(values)]
+    total, squares, low, high = to_host(xp.stack(sums)).tolist()  # one wait for the device
+    if math.isnan(squares):
+        return _scan(values[~xp.isnan(values)], pivot, gain, None)
+    return values.shape[0], total, squares, low, high
+
+
+@kernel(inline=True)
+def _shift(value: float, pivot: float, gain: float) -> float:
+    return value * gain - pivot
+
+
+@kernel(inline=True)
+def _ordered(bits: int) -> int:
+    """A float64's bits as an integer that sorts as the float does, and back."""
+    return bits ^ (bits >> 63 & _LARGEST)
+
+
+@kernel(reorder=True)
+def _scan_on_host(values: Any, pivot: float, gain: float, out: Any) -> _Sums:
+    """`_scan` in one pass at the speed of memory. An empty `out` is not written.
+
+    The extremes are taken over integers, since those over floats that may be NaN do not vectorise.
+    """
+    cells, total, squares, low, high = 0, 0.0, 0.0, _LARGEST, -_LARGEST
+    writing = out.size > 0
+    for i in range(values.size):
+        value = np.float64(values[i])
+        shifted, key = _shift(value, pivot, gain), _ordered(np.float64(value).view(np.int64))
+        if writing:
+            out[i] = shifted
+        present = value == value
+        shifted = shifted if present else 0.0
+        cells += present
+        total += shifted
+        squares += shifted * shifted
+        low = min(low, key if present else _LARGEST)
+        high = max(high, key if present else -_LARGEST)
+    least, greatest = np.int64(_ordered(low)), np.int64(_ordered(high))
+    return cells, total, squares, least.view(np.float64), greatest.view(np.float64)

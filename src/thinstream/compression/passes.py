@@ -1,0 +1,143 @@
+"""The passes that read a whole tensor, for arrays of any array API library.
+
+Tensors stay where they are. Matrices go in and come out as NumPy float64, since they are small.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
+from thinstream.algebra.products import mode_dot, unfold
+
+_HOST_SLAB = 1 << 19  # values; a slab and its products stay in the processor's cache
+_DEVICE_SLAB = 1 << 26  # values; enough to hide the cost of launching a kernel
+_RUN = 2048  # values summed in their own precision before float64 takes over
+
+
+def slab_size(tensor: Array) -> int:
+    """How many values of `tensor` to work on at once."""
+    return _HOST_SLAB if isinstance(tensor, np.ndarray) else _DEVICE_SLAB
+
+
+def spans(length: int, width: int) -> list[slice]:
+    """Equal runs of at most `width` that cover `range(length)`."""
+    count = -(-length // max(width, 1))
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def leading_spans(tensor: Array) -> list[slice]:
+    """Runs of the first mode, each about a slab."""
+    return spans(tensor.shape[0], slab_size(tensor) // max(1, math.prod(tensor.shape[1:])))
+
+
+def like(tensor: Array, matrix: Floats) -> Array:
+    """`matrix` with the precision, library and device of `tensor`."""
+    single = tensor.dtype == namespace(tensor).float32
+    return beside(tensor, np.ascontiguousarray(matrix, np.float32 if single else np.float64))
+
+
+def empty(tensor: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
+    """An uninitialised array beside `tensor`, by default of its type."""
+    kind = tensor.dtype if dtype is None else dtype
+    return namespace(tensor).empty(shape, dtype=kind, device=tensor.device)
+
+
+def sum_squares(tensor: Array) -> float:
+    """The squared Frobenius norm, right to about the precision of one value."""
+    xp = namespace(tensor)
+    flat = xp.reshape(tensor, (-1,))
+    if xp is not np:
+        return float(xp.sum(flat * flat))  # a device sums as a tree
+    whole = flat.size - flat.size % _RUN
+    runs, rest = flat[:whole].reshape(-1, _RUN), flat[whole:]
+    return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + float(rest @ rest)
+
+
+def _as_three_way(tensor: Array, mode: int) -> Array:
+    shape = tensor.shape
+    sizes = (math.prod(shape[:mode]), shape[mode], math.prod(shape[mode + 1 :]))
+    return namespace(tensor).reshape(tensor, sizes)
+
+
+def _slabs(cube: Array) -> Iterator[tuple[slice, slice, slice]]:
+    """Indices that split a three-way array between its middle mode's fibres."""
+    before, size, after = cube.shape
+    fibres = max(slab_size(cube) // max(size, 1), 256)
+    for outer in spans(before, fibres // max(after, 1)):
+        for inner in spans(after, fibres):
+            yield outer, slice(None), inner
+
+
+def fibre_slabs(tensor: Array, mode: int) -> Iterator[Array]:
+    """The unfolding along `mode` in float64, a few columns at a time."""
+    xp = namespace(tensor)
+    cube = _as_three_way(tensor, mode)
+    for index in _slabs(cube):
+        yield xp.astype(unfold(cube[index], 1), xp.float64, copy=False)
+
+
+def gram(tensor: Array, mode: int) -> Floats:
+    """The Gram matrix of the unfolding along `mode`."""
+    return to_host(sum(columns @ columns.T for columns in fibre_slabs(tensor, mode)))
+
+
+def sample_fibres(tensor: Array, mode: int, count: int) -> Array:
+    """About `count` fibres as float64 columns, scaled so that their Gram matrix is unbiased."""
+    xp = namespace(tensor)
+    cube = _as_three_way(tensor, mode)
+    before, size, after = cube.shape
+    total = before * after
+    if total <= count:
+        return xp.astype(unfold(cube, 1), xp.float64, copy=False)
+    # One from each of `count` equal runs, at a place that no period of the grid can follow.
+    jitter = np.arange(count) ** 2 * ((math.sqrt(5) - 1) / 2) % 1
+    chosen = np.minimum(((np.arange(count) + jitter) * (total / count)).astype(np.int64), total - 1)
+    outer, inner = (beside(tensor, part) for part in np.divmod(chosen, after))
+    if xp is np:
+        columns = cube[outer, :, inner].T
+    else:
+        along = xp.arange(size, device=tensor.device)[:, None]
+        columns = cube[outer[None, :], along, inner[None, :]]
+    return xp.astype(columns, xp.float64) * math.sqrt(total / count)
+
+
+def project(tensor: Array, basis: Floats, mode: int) -> tuple[Array, float]:
+    """Coordinates along `mode` in the orthonormal columns of `basis`, and the squared norm lost.
+
+    The loss is measured on the residual itself: a difference of norms would cancel.
+    """
+    cube = _as_three_way(tensor, mode)
+    size, rank = basis.shape
+    down, up = like(tensor, basis.T), like(tensor, basis)
+    result, lost = empty(tensor, (cube.shape[0], rank, cube.shape[2])), 0.0
+    for index in _slabs(cube):
+        result[index] = inside = mode_dot(cube[index], down, 1)
+        if rank < size:
+            residual = mode_dot(inside, up, 1)
+            residual -= cube[index]
+            lost += sum_squares(residual)
+    shape = (*tensor.shape[:mode], rank, *tensor.shape[mode + 1 :])
+    return namespace(tensor).reshape(result, shape), lost
+
+
+def multiply(tensor: Array, matrices: list[Array | None]) -> Array:
+    """Multiply each mode by its matrix, if it has one, in the order that keeps the tensor least."""
+    growth = {k: m.shape[0] / max(m.shape[1], 1) for k, m in enumerate(matrices) if m is not None}
+    for mode in sorted(growth, key=growth.__getitem__):
+        tensor = mode_dot(tensor, matrices[mode], mode)
+    return tensor
+
+
+def stack_padded(tensors: list[Array]) -> Array:
+    """Join along the first mode, padding the other modes with zeros to the last tensor's sizes."""
+    last = tensors[-1]
+    shape = (sum(tensor.shape[0] for tensor in tensors), *last.shape[1:])
+    joined, start = namespace(last).zeros(shape, dtype=last.dtype, device=last.device), 0
+    for tensor in tensors:
+        stop = start + tensor.shape[0]
+        joined[(slice(start, stop), *map(slice, tensor.shape[1:]))] = tensor
+        start = stop
+    return joined

@@ -1,0 +1,247 @@
+"""A Tucker decomposition that follows a stream of dense snapshots to a tolerance."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array, Floats, namespace, to_host
+from thinstream.algebra.results import Tucker
+from thinstream.compression.bases import absorb
+from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE, model_tolerance
+from thinstream.compression.buffer import as_real_array, flat_floats, moved
+from thinstream.compression.hosvd import check_complete, finite_moments, truncate
+from thinstream.compression.moments import Moments, measure, power_of_two
+from thinstream.compression.passes import empty, like, stack_padded
+from thinstream.errors import InputError
+from thinstream.settings import byte_count
+
+_SPACE_SHARE = 0.1  # of the tolerance, spent on the spatial modes while streaming
+_TIME_SHARE = 0.3
+_CROWDED_TIME_SHARE = 0.8  # once the core has outgrown its memory, as it does on noisy data
+_BLOCK = 32  # snapshots absorbed at once, or more if they are tiny
+_SMALL_BLOCK = 1 << 14  # values
+
+
+class _Absorbed(NamedTuple):
+    """The decomposition of the snapshots that have left the block. Never changed in place.
+
+    The core and the squared errors are in units of `scale`.
+    """
+
+    bases: list[Floats | None]  # time comes first, and has none
+    core: Array
+    # Block b replaced the time factor A by blockdiag(A, I) @ turns[b]. Multiplying these out only
+    # when the model is read keeps the cost of a block independent of the stream's length.
+    turns: list[Floats]
+    scale: float
+    lost_in_space: float
+    lost_in_time: float
+
+
+class StreamingHOSVD:
+    """Keeps `||X - M|| <= tol ||X||` over all the snapshots given, without revisiting any.
+
+    Ranks grow as the tolerance demands. `init` is a tensor of first snapshots, time last, to be
+    decomposed as one batch. Snapshots wait in a block of at most `memory` bytes, and the working
+    core is truncated harder once it passes that size too. Both stay on the snapshots' device.
+    """
+
+    def __init__(
+        self, tol: float = 1e-2, init: Array | None = None, memory: int | str = "256MB"
+    ) -> None:
+        self.tol, self.memory = model_tolerance(tol), byte_count("memory", memory)
+        self._shape: tuple[int, ...] | None = None
+        self._float32 = self.tol >= 1e-4  # until a snapshot of another type arrives
+        self._moments, self._steps = Moments(), 0
+        self._absorbed: _Absorbed | None = None
+        self._block: Array = None  # waiting snapshots, a row each, in units of `self._scales`
+        self._scales: list[float] = []
+        self._read: tuple[Tucker, float] | None = None
+        if init is not None:
+            self._start_from(as_real_array(init, "init"))
+
+    def __len__(self) -> int:
+        return self._steps
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of all the snapshots together, time last."""
+        return (*(self._shape or ()), self._steps)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(self._finished()[0].core.shape)
+
+    @property
+    def error(self) -> float:
+        """An upper bound on `||X - M|| / ||X||` for `result()`, at most `0.1 tol` too high."""
+        return self._finished()[1]
+
+    def update(self, snapshot: Array) -> None:
+        """Add the next snapshot, which is copied. One that is refused changes nothing."""
+        snapshot = as_real_array(snapshot)
+        shape = tuple(snapshot.shape)
+        if self._shape not in (None, shape):
+            raise InputError(f"the snapshot has shape {shape}, not {self._shape}")
+        if not math.prod(shape):
+            raise InputError(f"the snapshot has no cells: its shape is {shape}")
+        values = flat_floats(snapshot)
+        if self._shape is None:
+            self._block = self._new_block(values)
+        elif self._scales:
+            values = moved(values, self._block)
+        elif type(values) is not type(self._block) or values.device != self._block.device:
+            self._block = self._new_block(values)
+        if len(self._scales) == self._block.shape[0]:
+            self._absorbed, self._scales = self._with_block(), []
+
+        xp, row = namespace(values), self._block[len(self._scales), :]
+        own = measure(values, 0.0, row if row.dtype == xp.float32 else None)
+        moments = self._moments.join(own)
+        check_complete(moments, self._moments.cells + math.prod(shape), "the snapshot")
+        scale = _scale(own)
+        if scale != 1 or row.dtype != xp.float32:
+            doubles = xp.astype(values, xp.float64, copy=False)
+            row[...] = xp.astype(doubles if scale == 1 else doubles / scale, row.dtype, copy=False)
+        self._scales.append(scale if own.rms() else 0.0)
+        self._accept(shape, moments, 1, values)
+
+    def result(self) -> Tucker:
+        """The core and the orthonormal factors, time last. Reading does not change the model."""
+        core, factors = self._finished()[0]
+        copies = [namespace(core).asarray(array, copy=True) for array in (core, *factors)]
+        return Tucker(copies[0], copies[1:])
+
+    def _accept(self, shape: tuple[int, ...], moments: Moments, steps: int, values: Array) -> None:
+        self._shape, self._moments, self._steps = shape, moments, self._steps + steps
+        self._float32 = self._float32 and values.dtype == namespace(values).float32
+        self._read = None
+
+    @property
+    def _single(self) -> bool:
+        """Whether blocks are projected in float32."""
+        return self.tol >= 1e-3
+
+    def _new_block(self, values: Array) -> Array:
+        xp, cells = namespace(values), values.shape[0]
+        fitting = self.memory // (cells * (4 if self._single else 8))
+        rows = max(1, min(fitting, max(_BLOCK, min(_SMALL_BLOCK // cells, 1024))))
+        return empty(values, (rows, cells), xp.float32 if self._single else xp.float64)
+
+    def _start_from(self, tensor: Array) -> None:
+        if not tensor.ndim or not math.prod(tensor.shape[:-1]):
+            raise InputError(f"init must be snapshots with time last, not of shape {tensor.shape}")
+        if not tensor.shape[-1]:
+            return
+        xp, shape = namespace(tensor), tuple(tensor.shape[:-1])
+        values = flat_floats(xp.moveaxis(tensor, -1, 0))
+        self._accept(shape, finite_moments(values, "init"), tensor.shape[-1], values)
+        self._block = self._new_block(values[: math.prod(shape)])
+        if (scale := _scale(self._moments)) != 1:
+            values = xp.astype(values, xp.float64) / scale
+        values = xp.astype(values, self._block.dtype, copy=False)
+        self._absorbed = self._absorb(xp.reshape(values, (self._steps, *shape)), scale)
+
+    def _with_block(self) -> _Absorbed:
+        """The decomposition with the waiting snapshots in it."""
+        count, scale = len(self._scales), _scale(self._moments)
+        if self._absorbed and not count:
+            return self._absorbed
+        rows = self._block[:count, :]
+        if any(own not in (0, scale) for own in self._scales):
+            rows = rows * like(rows, np.array(self._scales)[:, np.newaxis] / scale)
+        return self._absorb(namespace(rows).reshape(rows, (count, *self.shape[:-1])), scale)
+
+    def _energy(self, scale: float) -> float:
+        return (self._moments.rms() / scale) ** 2 * self._moments.cells
+
+    def _absorb(self, block: Array, scale: float) -> _Absorbed:
+        """Project `block` on the growing spatial bases, then update the SVD of the time mode."""
+        xp, before = namespace(block), self._absorbed
+        if before is None:
+            bases = [None, *(np.zeros((size, 0)) for size in block.shape[1:])]
+            before = _Absorbed(bases, empty(block, (0,) * block.ndim, xp.float64), [], scale, 0, 0)
+        ratio = before.scale / scale if math.prod(before.core.shape) else 0.0
+        in_space, in_time = before.lost_in_space * ratio**2, before.lost_in_time * ratio**2
+        energy = self._energy(scale)
+
+        allowed = (_SPACE_SHARE * self.tol) ** 2 * energy - in_space
+        bases, small, lost_in_space = absorb(before.bases, block, allowed)
+        core = moved(before.core, block)
+        core = stack_padded([core if ratio == 1 else core * ratio, xp.astype(small, xp.float64)])
+        share = _CROWDED_TIME_SHARE if 8 * math.prod(core.shape) > self.memory else _TIME_SHARE
+        allowed = (share * self.tol) ** 2 * energy - in_time
+        core, turn, lost_in_time = truncate(core, 0, max(allowed, 0) / 2, energy)
+        turns = [*before.turns, np.ascontiguousarray(turn)]
+        return _Absorbed(
+            bases, core, turns, scale, in_space + lost_in_space, in_time + lost_in_time
+        )
+
+    def _finished(self) -> tuple[Tucker, float]:
+        """Rotate the working core to its HOSVD, and spend the rest of the tolerance on ranks."""
+        if self._read:
+            return self._read
+        if not self._steps:
+            return Tucker(np.zeros(0), [np.zeros((0, 0))]), 0.0
+        bases, core, turns, scale, in_space, lost = self._with_block()
+        xp, energy = namespace(core), self._energy(scale)
+        noise = SINGLE_NOISE if self._single or self._float32 else DOUBLE_NOISE
+        # What was lost in space is not orthogonal to the rest, so the norms add.
+        outside = math.sqrt(in_space) + noise * math.sqrt(energy)
+        allowed = (self.tol * math.sqrt(energy) - outside) ** 2
+        factors, left = [], core.ndim
+        for mode in [*range(1, core.ndim), 0]:
+            fair = max(allowed - lost, 0) / left
+            core, rotation, loss = truncate(core, mode, fair, energy)
+            basis = bases[mode]
+            factors.append(_time_factor(turns, rotation) if basis is None else basis @ rotation)
+            lost, left = lost + loss, left - 1
+        core = xp.moveaxis(core, 0, -1) * scale
+        if self._float32 and 1e-30 < self._moments.rms() < 1e30 / math.sqrt(self._moments.cells):
+            core = xp.astype(core, xp.float32)
+        error = (outside + math.sqrt(lost)) / math.sqrt(energy) if energy else 0.0
+        self._read = Tucker(core, [like(core, factor) for factor in factors]), error
+        return self._read
+
+    def to_state(self) -> dict[str, Any]:
+        absorbed = self._absorbed and self._absorbed._replace(core=to_host(self._absorbed.core))
+        return {
+            "tol": self.tol,
+            "memory": self.memory,
+            "shape": self._shape,
+            "steps": self._steps,
+            "float32": self._float32,
+            "moments": list(self._moments),
+            "absorbed": absorbed and absorbed._asdict(),
+            "waiting": to_host(self._block[: len(self._scales), :]).copy() if self._steps else None,
+            "scales": list(self._scales),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        model = cls(state["tol"], memory=state["memory"])
+        if state["steps"]:
+            model._shape, model._steps = tuple(state["shape"]), state["steps"]
+            model._float32, model._moments = state["float32"], Moments(*state["moments"])
+            model._absorbed = state["absorbed"] and _Absorbed(**state["absorbed"])
+            model._scales = list(state["scales"])
+            model._block = model._new_block(np.empty(state["waiting"].shape[1]))
+            model._block[: len(model._scales)] = state["waiting"]
+        return model
+
+
+def _scale(moments: Moments) -> float:
+    """The unit in which these values can be squared and summed in float32."""
+    size = moments.rms()
+    return 1.0 if not size or 1e-9 < size < 1e9 else power_of_two(size)
+
+
+def _time_factor(turns: list[Floats], rotation: Floats) -> Floats:
+    """Multiply out the blocks' rotations, last to first, each giving its own snapshots' rows."""
+    rows = []
+    for turn, earlier in zip(turns[::-1], [*turns[-2::-1], np.zeros((0, 0))], strict=True):
+        product = turn @ rotation
+        rotation = product[: earlier.shape[1]]
+        rows.append(product[earlier.shape[1] :])
+    return np.vstack(rows[::-1])
