@@ -2,7 +2,9 @@
 
 import datetime
 import pickle
+import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,7 +67,7 @@ def test_a_variable_axis_gives_each_index_the_tolerance(axis, path, waves, error
     run = written(path, data, every=10, tol=1e-2, variable_axis=axis)
     for part, restored in zip(parts, np.moveaxis(run[...], axis % 3 + 1, 0), strict=True):
         assert error(part, restored) <= 1e-2
-    np.testing.assert_allclose(run[3:15, 1:, 1:, 1:], run[...][3:15, 1:, 1:, 1:], rtol=1e-4)
+    np.testing.assert_allclose(run[3:15, 1:, 1:, 1:], run[...][3:15, 1:, 1:, 1:], atol=1e-5)
     assert len(run.summary()["variables"]["data"]["parts"]) == 3
 
 
@@ -254,6 +256,19 @@ def test_a_restart_after_a_blow_up(path, waves, error):
     assert error(data, ts.open(path)[...]) <= 1e-2
 
 
+@pytest.mark.parametrize("step", [5, 19, 30, 47])
+def test_a_restart_among_snapshots_that_were_shrunk(step, path, error):
+    x = np.linspace(0, 3, 96)
+    data = np.array([np.outer(np.sin(x + t), np.cos(2 * x - t)) for t in np.arange(160) / 9])
+    with ts.Compressor(path, tol=1e-2, memory="600kB") as out:
+        for snapshot in data[:50]:
+            out.append(snapshot)
+        out.truncate(step)
+        for snapshot in data[step:]:
+            out.append(snapshot)
+    assert error(data, ts.open(path)[...]) <= 1e-2
+
+
 def test_repeated_restarts_from_a_closed_file(path, waves, error):
     data = waves(60)
     written(path, data[:30], tol=0.05)
@@ -263,6 +278,29 @@ def test_repeated_restarts_from_a_closed_file(path, waves, error):
             for snapshot in data[step:end]:
                 out.append(snapshot)
         assert error(data[:end], ts.open(path)[...]) <= 0.05
+
+
+def test_a_cut_that_is_not_made_up_for_is_reported(path, waves, error):
+    """The kept snapshots were sealed with far larger ones, which set their error."""
+    data = waves(12)
+    written(path, [*data, *(1e3 * data)], tol=0.05)
+    with (
+        pytest.warns(RuntimeWarning, match="truncated inside"),
+        ts.Compressor(path, mode="a") as out,
+    ):
+        out.truncate(12)
+    assert 0.05 < error(data, ts.open(path)[...]) <= ts.open(path).summary()["relative_error"]
+    with ts.Compressor(path, mode="a") as out:
+        for snapshot in 2e3 * data:
+            out.append(snapshot)
+    assert error([*data, *(2e3 * data)], ts.open(path)[...]) <= 0.05
+
+
+def test_the_guide_runs(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs" / "compression.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})
+    assert ts.open("waves.thin")["u"].shape == (51, 200, 200)
 
 
 def test_memory_does_not_grow_with_the_run(path, waves):

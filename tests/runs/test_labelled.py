@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -223,8 +224,7 @@ def test_chunks_along_time_are_read_once(waves, command, monkeypatch):
 
 
 def test_plain_hdf5_with_groups(waves, command, error):
-    h5py = pytest.importorskip("h5py")
-    u, v = waves(12, (12, 5)), waves(12, (7,), seed=1)
+    u, v = waves(12, (12, 5)), waves(12, (7,), seed=1, dtype="f2")
     with h5py.File("in.h5", "w") as file:
         file["flow/u"], file["v"], file["grid/x"] = u, v, np.arange(5.0)
         file["flow"].attrs["solver"] = "spectral"

@@ -223,7 +223,8 @@ class Compressor:
             return
         if step > len(self.contents):
             assert self._open is not None
-            if self._open.truncate(step - len(self.contents)):
+            self._open.truncate(step - len(self.contents))
+            if step == len(self):
                 return
             self.flush()
         kept = [segment for segment in self.contents.segments if segment.start < step]
@@ -244,7 +245,7 @@ class Compressor:
             Gaps(layout.variables[name]).dtype,
         )
         decoded = decode_blocks(data, shape, dtype, (slice(0, kept),))
-        return after_cut(segment.sealed[part], segment.stored, kept, decoded)
+        return after_cut(segment.figures[part], decoded)
 
     def close(self) -> None:
         """Seal the open segment and release the file. If that fails, it can be tried again."""
@@ -256,9 +257,9 @@ class Compressor:
         self._release()
         for (name, _), error in self._over_tolerance().items():
             warnings.warn(
-                f"{name} was truncated inside a sealed segment, and too little was appended to "
-                f"bring its error bound, {error:.3g}, back to the tolerance; flush() at each "
-                "checkpoint avoids this",
+                f"{name} was truncated inside a sealed segment, and too little has been appended "
+                f"since to prove the tolerance: its error is at most {error:.3g}. A flush() at "
+                "each checkpoint avoids this",
                 RuntimeWarning,
                 stacklevel=2,
             )

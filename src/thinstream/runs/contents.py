@@ -1,6 +1,5 @@
 """What the records of a run's log say: its settings, its variables and its segments."""
 
-import base64
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -56,7 +55,6 @@ class Segment:
     start: int
     steps: int
     stored: int
-    sealed: dict[tuple[str, int], Figures]
     figures: dict[tuple[str, int], Figures]
     coded: dict[tuple[str, int], Blob]
     series: dict[str, tuple[np.dtype[Any], Blob]]
@@ -131,7 +129,6 @@ class Contents:
                 steps,
                 steps,
                 figures,
-                figures,
                 coded,
                 series,
                 sides,
@@ -141,8 +138,8 @@ class Contents:
 
     def _figures(self, rows: list[Any], cut: bool = False) -> dict[tuple[str, int], Figures]:
         return {
-            part: Figures(cells, mean, std, error, ranks, base64.b64decode(shares), cut)
-            for part, (cells, mean, std, error, ranks, shares) in zip(
+            part: Figures(cells, mean, std, error, ranks, cut)
+            for part, (cells, mean, std, error, ranks) in zip(
                 self.layout.parts(), rows, strict=True
             )
         }
@@ -233,4 +230,4 @@ def cut_note(kept: int, figures: Sequence[Figures]) -> dict[str, Any]:
 
 def _row(part: Figures) -> list[Any]:
     numbers = [int(part.cells), float(part.mean), float(part.std), float(part.error)]
-    return [*numbers, [int(rank) for rank in part.ranks], base64.b64encode(part.shares).decode()]
+    return [*numbers, [int(rank) for rank in part.ranks]]

@@ -11,15 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_KNOTS = 32
-_WHOLE = 255
-
 
 class Figures(NamedTuple):
     """One part of one segment, over its unmasked cells. `error` is a root mean square.
 
-    `shares[k] / 255` bounds the share of the squared error up to the end of the k-th of
-    `len(shares)` equal stretches of time. If `cut`, `mean` and `std` are the decoded values'.
+    If the segment was `cut`, `mean` and `std` are those of the decoded values that remain.
     """
 
     cells: int
@@ -27,30 +23,13 @@ class Figures(NamedTuple):
     std: float
     error: float
     ranks: Sequence[int] = ()
-    shares: bytes = b""
     cut: bool = False
 
 
-def error_shares(step_errors: NDArray[np.floating]) -> bytes:
-    """`Figures.shares` from each step's squared error, in any unit."""
-    running = np.cumsum(step_errors)
-    if len(running) < 2 or not running[-1]:
-        return b""
-    ends = _knots(len(running), min(_KNOTS, len(running)))
-    return np.ceil(running[ends - 1] / running[-1] * _WHOLE).astype(np.uint8).tobytes()
-
-
-def _knots(steps: int, count: int) -> NDArray[np.integer]:
-    return np.arange(1, count + 1) * steps // count
-
-
-def after_cut(whole: Figures, steps: int, kept: int, decoded: Iterable[NDArray[Any]]) -> Figures:
-    """The figures of the first `kept` of a segment's `steps`, given their `decoded` blocks."""
-    share = 1.0
-    if whole.shares:
-        share = whole.shares[np.searchsorted(_knots(steps, len(whole.shares)), kept)] / _WHOLE
+def after_cut(whole: Figures, decoded: Iterable[NDArray[Any]]) -> Figures:
+    """The figures of the `decoded` blocks that remain of a segment; all its error may be there."""
     cells, mean, std = pooled([_moments(block) for block in decoded])
-    error = whole.error * math.sqrt(share * whole.cells / cells) if cells else 0.0
+    error = whole.error * math.sqrt(whole.cells / cells) if cells else 0.0
     return Figures(cells, mean, std, error, whole.ranks, cut=True)
 
 

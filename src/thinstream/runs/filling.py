@@ -12,7 +12,7 @@ from thinstream.compression import SegmentEncoder
 from thinstream.errors import InputError
 from thinstream.formats.fields import conventions
 from thinstream.runs.contents import Layout, Settings, segment_record
-from thinstream.runs.figures import Figures, error_shares
+from thinstream.runs.figures import Figures
 from thinstream.runs.gaps import Gaps, join_sides
 
 _EXACT_SHARE = 0.15  # of the memory; packing takes several times what it packs
@@ -49,7 +49,9 @@ class OpenSegment:
         }
         self._reset()
 
-    def _encoder(self, name: str, settings: Settings, strictness: float, memory: int) -> Any:
+    def _encoder(
+        self, name: str, settings: Settings, strictness: float, memory: int
+    ) -> SegmentEncoder:
         scale, offset = conventions.packing(self._layout.variables[name])
         margin = 1 if (scale, offset) == (1, 0) else _UNPACKING_MARGIN
         limit, gaps = settings.max_error, self._gaps[name]
@@ -61,7 +63,7 @@ class OpenSegment:
             "spread" if offset else settings.relative_to,
             None if limit is None else limit * margin / abs(scale or 1),
             memory,
-            **({"whole": True} if gaps.whole else {}),
+            whole=gaps.whole,
         )
 
     def _reset(self) -> None:
@@ -125,25 +127,23 @@ class OpenSegment:
         self.full |= self._series_bytes > _EXACT_SHARE * self._memory
         self.torn = False
 
-    def truncate(self, steps: int) -> bool:
-        """Keep the first `steps` snapshots, if every encoder can still tell them apart."""
-        if not all(encoder.can_truncate(steps) for encoder in self._encoders.values()):
-            return False
+    def truncate(self, steps: int) -> None:
+        """Keep the first `steps` snapshots, and any that an encoder has since mixed with them."""
+        while not all(encoder.can_truncate(steps) for encoder in self._encoders.values()):
+            steps += 1
         self.torn = True
         for encoder in self._encoders.values():
             encoder.truncate(steps)
         self._series = {name: [np.concatenate(rows)[:steps]] for name, rows in self._series.items()}
         self._sides = {name: sides[:steps] for name, sides in self._sides.items()}
         self.steps, self.inputs, self.torn = steps, [], False
-        return True
 
     def record(self) -> tuple[dict[str, Any], list[bytes]]:
         """The note and blobs that seal this segment. It stays as it is."""
         coded = []
         for encoder in self._encoders.values():
             done = encoder.finish()
-            shares = error_shares(getattr(done, "step_errors", np.zeros(0)))
-            figures = Figures(done.count, done.mean, done.std, done.rms_error, done.ranks, shares)
+            figures = Figures(done.count, done.mean, done.std, done.rms_error, done.ranks)
             coded.append((figures, done.data))
         series = {name: np.concatenate(rows) for name, rows in self._series.items()}
         sides = {name: join_sides(steps) for name, steps in self._sides.items() if any(steps)}
