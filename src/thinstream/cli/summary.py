@@ -84,10 +84,12 @@ def say_summary(summary: Summary) -> None:
 
 def _headline(summary: Summary) -> str:
     kind = summary["kind"].removeprefix("Streaming")
-    rank = summary.get("rank") or ",".join(map(str, summary.get("ranks") or (0,)))
+    rank = summary.get("rank") or ",".join(map(str, summary["ranks"]))
     loss = f" ({summary['loss']} loss)" if "loss" in summary else ""
+    if not any(summary["shape"]):
+        return f"An empty {kind}{loss}."
     if "rows" not in summary:
-        shape = " x ".join(f"{size:,}" for size in summary["shape"]) or "no data"
+        shape = " x ".join(f"{size:,}" for size in summary["shape"])
         slices = f", over {summary['slices']:,} slices" if "slices" in summary else ""
         return f"Rank-{rank} {kind}{loss} of {shape}{slices}."
     sizes = zip(summary["shape"], summary["modes"], strict=True)
