@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.combustion import slices
+from benchmarks.combustion import snapshots
 from benchmarks.harness import print_table
 
 SIDE, VARIABLES, LONGER = 192, 12, 10
@@ -29,7 +29,7 @@ def generate(path: Path, seeds: int, steps: int) -> None:
         header = {"descr": "<f8", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for seed in range(seeds):
-            for snapshot in slices(SIDE, VARIABLES, steps, seed):
+            for snapshot in snapshots(SIDE, VARIABLES, steps, seed):
                 file.write(snapshot.data)
     unfinished.rename(path)
 

@@ -28,11 +28,18 @@ _START = _HEADER.size + _CHECKSUM.size
 _LONGEST_NOTE = 1 << 28
 # The preset dictionary of every note. It is part of the format: a changed byte breaks old files.
 _WORDS = (
-    b'"Conventions":"CF-1.","history":"title":"source":"institution":"comment":"cell_methods":'
-    b'"valid_min":"valid_max":"scale_factor":"add_offset":"missing_value":"coordinates":"bounds":'
-    b'"calendar":"gregorian","days since 1970-01-01 00:00:00","hours since ","seconds since ",'
-    b'"axis":"standard_name":"long_name":"units":"degrees_north","degrees_east","latitude",'
-    b'"longitude","_FillValue":{"<f4":-9999.0}},"_FillValue":{"<f8":NaN}},'
+    b'"title":"institution":"references":"comment":"description":"history":"source":"https://www.'
+    b'{"Conventions":"CF-1.","cell_methods":"time: mean (interval: ","cell_measures":"positive":'
+    b'"up","grid_mapping":"grid_mapping_name":"latitude_longitude","semi_major_axis":"height",'
+    b'"semi_minor_axis":"longitude_of_prime_meridian":"forecast_period","forecast_reference_time",'
+    b'"sea_surface_temperature","air_pressure","velocity","wind","level","depth","m s-1","m/s",'
+    b'"valid_range":"valid_min":{"<f4":"valid_max":{"<f4":"scale_factor":{"<f8":"add_offset":'
+    b'"missing_value":"coordinates":"bounds":"time_bnds","calendar":"360_day","noleap",'
+    b'"calendar":"proleptic_gregorian"},"units":"seconds since ","units":"days since 1900-01-01",'
+    b'"units":"hours since 1970-01-01 00:00:00","standard_name":"time","axis":"T","long_name":'
+    b'{"axis":"Y","units":"degrees_north","standard_name":"latitude"},false,null],'
+    b'{"axis":"X","units":"degrees_east","standard_name":"longitude"},false,null],'
+    b'{"_FillValue":{"<f4":-9999.0}},{"_FillValue":{"<f8":NaN},"units":"K",'
     b'{"tol":0.001,"relative_to":"spread","max_error":null,"variable_axis":null,"time_dim":"time",'
     b'"attrs":{},"variables":[["data","coded",["dim_0","dim_1","dim_2"],"<f8",0,{},false,null],'
     b'["time","exact",[],[],"<i4",0,{},false,null],["lat","fixed",["lat","lon"],"<f4",null,{},'

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from thinstream.errors import InputError
 
+_SMALL = 1 << 20
+
 
 def dtype_to_json(dtype: np.dtype[Any]) -> Any:
     return np.lib.format.dtype_to_descr(dtype)
@@ -72,21 +74,30 @@ def fixed_width(values: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 def pack(values: NDArray[Any]) -> bytes:
-    """Differences along axis 0 of the values' bits, split into byte planes and deflated."""
+    """Differences along axis 0 of the values' bits, split into byte planes and deflated.
+
+    Second differences suit evenly spaced floats; a small array gets the better of the two.
+    """
     words = np.ascontiguousarray(values).reshape(-1).view(_word(values.dtype))
     rows = words.reshape(len(values) if values.ndim and words.size else 1, -1)
-    steps = np.concatenate([rows[:1], np.diff(rows, axis=0)])
-    planes = steps.reshape(-1, 1).view(np.uint8).T.tobytes()
-    return zlib.compress(planes, 6 if len(planes) < 1 << 20 else 1, wbits=-15)
+    small, tried = values.nbytes <= _SMALL, []
+    for order in (1, 2) if small else (1,):
+        rows = np.concatenate([rows[:1], np.diff(rows, axis=0)])
+        planes = rows.reshape(-1, 1).view(np.uint8).T.tobytes()
+        tried.append(bytes([order]) + zlib.compress(planes, 6 if small else 1, wbits=-15))
+    return min(tried, key=len)
 
 
 def unpack(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     word, size = _word(dtype), math.prod(shape) * dtype.itemsize
     if not size:
         return np.empty(shape, dtype)
-    planes = np.frombuffer(zlib.decompressobj(-15).decompress(data, size), np.uint8)
-    steps = planes.reshape(word.itemsize, -1).T.copy().view(word)
-    rows = np.cumsum(steps.reshape(shape[0] if shape else 1, -1), axis=0, dtype=word)
+    planes = np.frombuffer(zlib.decompressobj(-15).decompress(data[1:], size), np.uint8)
+    rows = (
+        planes.reshape(word.itemsize, -1).T.copy().view(word).reshape(shape[0] if shape else 1, -1)
+    )
+    for _ in range(data[0]):
+        np.cumsum(rows, axis=0, dtype=word, out=rows)
     return rows.reshape(-1).view(dtype).reshape(shape)
 
 
