@@ -5,38 +5,8 @@ import numpy as np
 import pytest
 
 import thinstream as ts
-from thinstream.algebra.arrays import to_host
-from thinstream.gcp import adam, tensors
-from thinstream.gcp.cuda import CudaEngine
-from thinstream.gcp.engine import Engine
-from thinstream.gcp.factors import Stacked
-from thinstream.gcp.sampling import Sampler
-
-
-class StrictEngine(Engine):
-    """The CPU's kernels behind arrays that allow nothing outside the array API standard."""
-
-    def put(self, array):
-        return strict.asarray(array)
-
-    def zeros(self, rows, width):
-        return strict.zeros((rows, width))
-
-    def draw(self, source, *sizes):
-        return tuple(map(self.put, super().draw(_shared(*source), *sizes)))
-
-    def model_values(self, *args):
-        return self.put(super().model_values(*_shared(*args)))
-
-    def mttkrp(self, *args):
-        super().mttkrp(*_shared(*args))
-
-    def step(self, *args):
-        super().step(*_shared(*args))
-
-
-def _shared(*args):
-    return [np.from_dlpack(arg) if hasattr(arg, "__dlpack__") else arg for arg in args]
+from thinstream.gcp import adam
+from thinstream.gcp.array_engine import ArrayEngine
 
 
 @pytest.fixture(params=["strict", "cuda"])
@@ -47,7 +17,7 @@ def elsewhere(request, monkeypatch):
         if request.param == "cuda":
             request.getfixturevalue("cupy")
             return {"device": "cuda"}
-        monkeypatch.setattr(adam, "engine_for", lambda device: StrictEngine())
+        monkeypatch.setattr(adam, "engine_for", lambda device: ArrayEngine(strict))
         return {}
 
     return switch
@@ -91,27 +61,6 @@ def test_static_fits_match_the_cpu(loss, settings, planted, elsewhere):
     solver = ts.Adam(epochs=3, steps=5, **settings)
     expected = ts.static_gcp(data, 9, loss, solver=solver)
     assert_same_model(ts.static_gcp(data, 9, loss, solver=solver, **elsewhere()), expected)
-
-
-@pytest.mark.parametrize("shape", [(7, 1), (3000, 40, 1), (2000, 3000, 300, 400, 5), (512, 1)])
-@pytest.mark.parametrize("rank", [3, 20])
-def test_gpu_kernels_match_the_cpu(shape, rank, cupy, rng):
-    events = ts.Events(rng.integers(shape, size=(5000, len(shape))), rng.random(5000))
-    x = tensors.read(events, None, ts.Loss.named("poisson"), shape).tensor
-    model = Stacked.of([rng.standard_normal((n, rank)) for n in shape])
-
-    def run(engine):
-        *_, sample = Sampler(engine, x, "stratified").draw((2000, 300_000), 1, seed=2**61 + 5)
-        rows, starts = engine.put(model.rows), engine.put(model.starts)
-        m = engine.model_values(rows, starts, sample.coords)
-        results = [sample.coords, sample.x, sample.weights, m]
-        for modes in (range(len(shape)), range(len(shape) - 1), range(len(shape) - 1, len(shape))):
-            results.append(engine.zeros(sum(shape[modes.start : modes.stop]), rows.shape[1]))
-            engine.mttkrp(rows, starts, sample.coords, m, modes, results[-1])
-        return map(to_host, results)
-
-    for found, expected in zip(run(CudaEngine(cupy)), run(Engine()), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10 * np.abs(expected).max())
 
 
 def test_a_model_saved_on_a_gpu_continues_on_either_device(cupy, planted, feed, tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,23 +10,26 @@ import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
 from thinstream.algebra.devices import library
-from thinstream.errors import InputError
-from thinstream.gcp.cuda import CudaEngine
+from thinstream.gcp.array_engine import ArrayEngine
 from thinstream.gcp.engine import Engine, bias_correction
+from thinstream.gcp.evaluation import total_loss
 from thinstream.gcp.factors import (
     Factors,
     Stacked,
     extended,
+    pruned,
     shape_of,
     unit_columns,
     weights_in_time,
+    with_spares,
 )
 from thinstream.gcp.history import History, Window
+from thinstream.gcp.least_squares import LeastSquares
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.options import Adam
 from thinstream.gcp.sampling import Sample, Sampler, sampled_gradient, sampled_loss
 from thinstream.gcp.solver import Effort, Problem, Solver
-from thinstream.gcp.tensors import Shape, Tensor, stack
+from thinstream.gcp.tensors import Dense, Shape, Tensor, density, stack
 
 
 class _Defaults(NamedTuple):
@@ -36,16 +40,18 @@ class _Defaults(NamedTuple):
 
 
 _TEMPORAL = _Defaults(epochs=2, steps=40, rate=0.2, cooling=0.2)
+_TEMPORAL_POSITIVE = _Defaults(epochs=2, steps=40, rate=0.05, cooling=0.5)
 _SPATIAL = _Defaults(epochs=1, steps=20, rate=0.001)
 _STATIC = _Defaults(epochs=500, steps=100, rate=0.05)
 # Non-negative entries span orders of magnitude, so a default rate mostly follows the entry's own
 # size, and keeps it off zero, where logarithms have no bound.
-_OWN, _FLOOR = 0.8, 0.01
+# Losses of positive data weigh relative errors, so there it follows more closely.
+_OWN, _FLOOR = (0.8, 0.999), 0.01
 _EPS = 0.03  # of the mean value of a cell
 
 
 def engine_for(device: str) -> Engine:
-    return Engine() if device == "cpu" else CudaEngine(library(device))
+    return Engine() if device == "cpu" else ArrayEngine(library(device))
 
 
 class _Model:
@@ -144,7 +150,7 @@ class _Descent:
         for factor, rates in zip(*views, strict=True):
             if self.options.rate is None:
                 size = xp.abs(factor[:, :rank])
-                own = _OWN if self.loss.nonnegative else 0.0
+                own = _OWN[self.loss.domain == "positive"] if self.loss.nonnegative else 0.0
                 rates[:, :rank] = self.defaults.rate * (own * size + (1 - own) * xp.mean(size))
             else:
                 rates[:, :rank] = self.options.rate
@@ -180,16 +186,15 @@ class _Descent:
         def cost(multiple: float) -> float:
             return float(sampled_loss(self.loss, eps, check, multiple * m))
 
-        size, best = 1.0, cost(1.0)
-        if not math.isfinite(best):
-            raise InputError(f"the {self.loss.name} loss is not finite on this data")
-        if not self.loss.nonnegative and (flipped := cost(-1.0)) < best:
+        size, best, signed, nothing = 1.0, cost(1.0), not self.loss.nonnegative, cost(0.0)
+        if signed and (flipped := cost(-1.0)) < best:
             size, best = -1.0, flipped
-        for factor, limit in ((2.0, 400), (0.5, 400 if self.loss.nonnegative else 2)):
-            for _ in range(limit):
-                if not (value := cost(size * factor)) < best:
-                    break
-                size, best = size * factor, value
+        # A signed model stops growing once it separates the data, and stops shrinking at about the
+        # data's size: it may point the wrong way, and the rates that must turn it follow its size.
+        while not (signed and 0 <= best < 1e-3 * nothing) and (value := cost(2 * size)) < best:
+            size, best = 2 * size, value
+        while not (signed and best < nothing + abs(nothing)) and (value := cost(size / 2)) < best:
+            size, best = size / 2, value
         last = self.model.split(self.a, self.modes)[-1]
         last *= size
 
@@ -214,7 +219,8 @@ class Sampled(Solver):
         order, loss, options = len(self.shape), self.problem.loss, self.options
         temporal = options.temporal or replace(options, rate=None, epochs=None, steps=None)
         temporal = replace(temporal, regularization=options.regularization)
-        self.temporal = _Descent(self.model, range(order, order + 1), loss, temporal, _TEMPORAL)
+        usual = _TEMPORAL_POSITIVE if loss.domain == "positive" else _TEMPORAL
+        self.temporal = _Descent(self.model, range(order, order + 1), loss, temporal, usual)
         self.spatial = _Descent(self.model, range(order), loss, options, _SPATIAL)
 
     def grow(self, shape: Shape) -> None:
@@ -242,9 +248,13 @@ class Sampled(Solver):
             gram = self.engine.put(self.window.gram())
             history = History(self.model.split(previous, self.spatial.modes), gram)
         start = xp.asarray(self.temporal.a, copy=True)
+        automatic, rank = self.temporal.options.rate is None, self.model.rank
+        if automatic and self.problem.loss.nonnegative:
+            # A component that starts far too low gives a gradient that Adam is slow to forget.
+            self.temporal.a[:, :rank] += xp.mean(start[:, :rank])
+        self.temporal.reset()
         with np.errstate(all="ignore"):  # an epoch that overflows is undone
-            self.temporal.reset()
-            self.temporal.run(sampler, eps, rng, rescale=self.temporal.options.rate is None)
+            self.temporal.run(sampler, eps, rng, rescale=automatic)
             misfit = 0.0 if self.problem.adam else self._misfit(sampler, eps)
             self.spatial.run(sampler, eps, rng, history, pace=self._pace(decay))
         row = self.model.factor(len(self.shape))[0].copy()
@@ -283,24 +293,66 @@ class Sampled(Solver):
 
     @staticmethod
     def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        options, rng = problem.adam or Adam(), np.random.default_rng(problem.seed)
-        factors = start or [rng.random((size, problem.rank)) for size in tensor.shape]
-        factors = weights_in_time(factors)
-        if start is None:
-            factors[-1] *= np.linalg.norm(tensor.values.reshape(-1)) / np.linalg.norm(factors[-1])
-        if options.rate is not None:  # one rate for all modes needs them of one size
-            sizes = np.linalg.norm(factors[-1], axis=0) ** (1 / len(factors)) + 1e-30
-            factors = [
-                *(a * sizes for a in factors[:-1]),
-                factors[-1] / sizes ** (len(factors) - 1),
-            ]
-        model = _Model(engine_for(problem.device), factors)
-        options = replace(options, epochs=options.epochs or effort.sweeps)
-        descent = _Descent(model, range(len(factors)), problem.loss, options, _STATIC)
-        sampler = Sampler(model.engine, tensor, options.sampling)
-        with np.errstate(all="ignore"):
-            descent.run(sampler, _eps(options, tensor), rng, rescale=start is None, tol=effort.tol)
-        return [model.factor(mode) for mode in range(len(factors))]
+        rng = np.random.default_rng(problem.seed)
+        if start is not None:
+            return _descend(problem, tensor, start, effort, rng, rescale=False)
+        start = _random_start(tensor, problem.rank, rng)
+        fitted = _descend(problem, tensor, start, effort, rng, rescale=True)
+        if problem.adam is not None:
+            return fitted
+        # With no solver chosen, try a second start too, whose spare components avoid local minima.
+        start = _gaussian_start(replace(problem, rank=with_spares(problem.rank)), tensor)
+        wide = _descend(problem, tensor, start, effort, rng, rescale=True)
+        start = pruned(wide, problem.rank, problem.loss.nonnegative)
+        second = _descend(problem, tensor, start, effort, rng, rescale=False)
+        return min(fitted, second, key=partial(total_loss, problem.loss, tensor))
+
+
+def _random_start(tensor: Tensor, rank: int, rng: np.random.Generator) -> Factors:
+    factors = weights_in_time([rng.random((size, rank)) for size in tensor.shape])
+    factors[-1] *= (np.linalg.norm(tensor.values.reshape(-1)) or 1.0) / np.linalg.norm(factors[-1])
+    return factors
+
+
+def _gaussian_start(problem: Problem, tensor: Tensor) -> Factors:
+    """The least-squares fit of the data without its extremes, or of yes and no as 1 and -1."""
+    values, loss = tensor.values, problem.loss
+    if (
+        loss.binary
+        and not loss.nonnegative
+        and (isinstance(tensor, Dense) or density(tensor) > 0.1)
+    ):
+        tensor = tensor.dense()
+        values = 2 * tensor.values - 1
+        values[tuple(tensor.missing.T)] = 0
+    elif values.any():
+        limit = np.quantile(np.abs(values[values != 0]), 0.98)
+        values = np.clip(values, -limit, limit)
+    else:
+        return _random_start(tensor, problem.rank, np.random.default_rng(problem.seed))
+    squares = replace(problem, loss=Loss.named("gaussian", loss.nonnegative))
+    return LeastSquares.fit(squares, tensor._replace(values=values), None, Effort(100, 1e-4))
+
+
+def _descend(
+    problem: Problem,
+    tensor: Tensor,
+    start: Factors,
+    effort: Effort,
+    rng: np.random.Generator,
+    rescale: bool,
+) -> Factors:
+    """Adam on every mode at once."""
+    options, order = problem.adam or Adam(), len(start)
+    factors, weights = unit_columns(start)
+    # An explicit rate serves all modes, so they must be of one size.
+    model = _Model(engine_for(problem.device), [a * weights ** (1 / order) for a in factors])
+    options = replace(options, epochs=options.epochs or effort.sweeps)
+    descent = _Descent(model, range(order), problem.loss, options, _STATIC)
+    sampler = Sampler(model.engine, tensor, options.sampling)
+    with np.errstate(all="ignore"):
+        descent.run(sampler, _eps(options, tensor), rng, rescale=rescale, tol=effort.tol)
+    return [model.factor(mode) for mode in range(order)]
 
 
 def _eps(options: Adam, x: Tensor) -> float:

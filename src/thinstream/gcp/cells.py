@@ -95,6 +95,11 @@ def nonzeros(flat: Floats, shape: Integers, coords: Integers, values: Floats) ->
             rest //= shape[k]
 
 
+def advanced(seed: int, count: int) -> int:
+    """The seed whose random numbers are those of `seed` after the first `count`."""
+    return (seed + count * int(_GOLDEN) + 2**63) % 2**64 - 2**63
+
+
 @kernel(inline=True)
 def _below(seed: int, counter: int, limit: int) -> int:
     """SplitMix64's output number `counter`, scaled to [0, limit)."""

@@ -22,7 +22,7 @@ class Counts(Solver):
     def __init__(self, problem: Problem, factors: Factors) -> None:
         *spatial, time = factors
         sums = [factor.sum(axis=0) for factor in spatial]
-        self.scale, self.odds = product(sums), problem.loss.binary
+        self.scale, self.odds = product(sums), _odds_cap(problem)
         self.totals = time.sum(axis=0) * self.scale
         self.counts = Stacked(shape_of(spatial), problem.rank)
         for view, factor, size in zip(self.counts.views(), spatial, sums, strict=True):
@@ -67,7 +67,7 @@ class Counts(Solver):
     @staticmethod
     def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
         x, used = compact(tensor.sparse())
-        odds, rank = problem.loss.binary, problem.rank
+        odds, rank = _odds_cap(problem), problem.rank
         if start is None:
             # A random start tends to give two patterns one component, and one pattern two. With
             # spare components the first is rare, and merging mends the second.
@@ -83,6 +83,11 @@ class Counts(Solver):
         return expand(_maximise(x, odds, factors, effort), used, tensor.shape)
 
 
+def _odds_cap(problem: Problem) -> float:
+    """Up to here the loss is the true one; a cell that is always 1 gets about these odds."""
+    return 5.0 if problem.loss.binary else 0.0
+
+
 def _random_start(x: Sparse, rank: int, rng: np.random.Generator) -> Factors:
     marginals = [
         np.bincount(ids, x.values, size) for ids, size in zip(x.coords.T, x.shape, strict=True)
@@ -95,7 +100,7 @@ def _random_start(x: Sparse, rank: int, rng: np.random.Generator) -> Factors:
     return factors
 
 
-def _maximise(x: Sparse, odds: bool, factors: Factors, effort: Effort) -> Factors:
+def _maximise(x: Sparse, odds: float, factors: Factors, effort: Effort) -> Factors:
     """Expectation-maximisation, which updates every mode from one pass over the nonzeros."""
     model = Stacked.of(factors)
     coords = np.concatenate([x.coords, x.missing])
@@ -109,8 +114,13 @@ def _maximise(x: Sparse, odds: bool, factors: Factors, effort: Effort) -> Factor
         counts = padded_zeros(*rows.shape)
         kernels.expected_counts(rows, model.starts, coords, values, odds, m, counts)
         everywhere = np.add.reduceat(rows, starts).prod(axis=0).sum()
-        unlisted = everywhere - m[seen:].sum() - (m[:seen].sum() if odds else 0)
-        deviance = unlisted - x.values @ np.log(m[:seen] + TINY) - (not odds) * saturated
+        logs = np.log(m[:seen] + TINY)
+        deviance = everywhere - m[seen:].sum() - x.values @ logs
+        if odds:  # the loss whose gradient the kernel follows
+            deviance -= np.minimum(m[:seen], odds).sum()
+            deviance -= odds * np.maximum(logs - np.log(odds), 0).sum()
+        else:
+            deviance -= saturated
         # The floor keeps entries that the data pushes to zero out of the slow subnormal range.
         counts[: starts[-1]] *= 1 / (counts[starts[-1] :].sum(axis=0) + TINY)
         counts[: starts[-1], : model.rank] += 1e-16

@@ -1,6 +1,6 @@
 """The few operations of the sampled solver that need a kernel, on the CPU.
 
-cuda.py has the same for a GPU. All else in that solver is written once, against the array API.
+array_engine.py has the same for other array libraries. All else in that solver is written once, against the array API.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ _BETA1, _BETA2 = 0.9, 0.999
 
 
 def adam_moments(g: Array, mean: Array, square: Array, scale: Array) -> tuple[Array, Array, Array]:
-    """Adam's moments after the gradient `g`, and the step to subtract. Both engines compile this."""
+    """Adam's moments after the gradient `g`, and the step to subtract."""
     mean = _BETA1 * mean + (1 - _BETA1) * g
     square = _BETA2 * square + (1 - _BETA2) * g * g + 1e-250  # no subnormals, and no 0 / 0
     return mean, square, scale * mean / square**0.5

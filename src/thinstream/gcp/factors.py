@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.results import CP
@@ -44,7 +45,11 @@ class Stacked:
         if all(size <= room for size, room in sizes):
             self.shape = shape
             return self
-        larger = Stacked(shape, self.rank, tuple(max(room, size * 3 // 2) for size, room in sizes))
+        larger = Stacked(
+            shape,
+            self.rank,
+            tuple(max(n, room * 3 // 2) if n > room else room for n, room in sizes),
+        )
         larger.fill(self.views())
         return larger
 
@@ -151,6 +156,39 @@ def canonical(factors: Sequence[Floats], single: bool) -> CP:
             for factor, sign, norm in zip(factors, signs, norms, strict=True)
         ],
     )
+
+
+def eliminate(
+    spatial: Factors, rows: Floats, keep: int, nonnegative: bool
+) -> tuple[NDArray[np.bool], Floats]:
+    """Drop, one by one, the component whose loss the others make up for best in least squares.
+
+    `spatial` has unit columns. Return which `keep` components stay, and the square matrix that
+    moves the others' share of `rows` to them.
+    """
+    mapping = np.eye(rows.shape[1])
+    inverse = np.linalg.inv(product([a.T @ a for a in spatial]) + 1e-6 * mapping)
+    kept = np.ones(len(mapping), bool)
+    for _ in range(len(kept) - keep):
+        alive = np.flatnonzero(kept)
+        j = alive[np.argmin(column_norms(rows[:, alive]) ** 2 / inverse.diagonal()[alive])]
+        direction = inverse[j] / inverse[j, j]
+        rows = rows - np.outer(rows[:, j], direction)
+        mapping -= np.outer(mapping[:, j], direction)
+        inverse -= np.outer(inverse[j], direction)
+        kept[j] = False
+    return kept, np.maximum(mapping, 0) if nonnegative else mapping
+
+
+def with_spares(rank: int) -> int:
+    return rank + rank // 5 + 2
+
+
+def pruned(factors: Factors, rank: int, nonnegative: bool) -> Factors:
+    """The model of `rank` components that `eliminate` leaves."""
+    *spatial, rows = weights_in_time(factors)
+    kept, mapping = eliminate(spatial, rows, rank, nonnegative)
+    return [factor.compress(kept, axis=1) for factor in (*spatial, rows @ mapping)]
 
 
 def extended(factor: Floats, size: int, fill: Floats | float = 0.0) -> Floats:

@@ -60,19 +60,20 @@ def mttkrp(
 
 
 @kernel(inline=True)
-def _count_per_rate(x: float, m: float, odds: bool) -> float:
+def _count_per_rate(x: float, m: float, odds: float) -> float:
     """What multiplies a component's rate at a cell to give its expected count there.
 
     A missing cell (x < 0) counts as what the model expects. Under Bernoulli odds, the gradient
     1 / (1 + m) - x / m vanishes on average where 1 - x (1 + m) / m does. That is Poisson's gradient
-    for a count of x (1 + m), which needs no sum over the zeros.
+    for a count of x (1 + m), which needs no sum over the zeros. `odds` caps that m, or a
+    component on a single 1 would grow without bound. It is 0 under the Poisson loss.
     """
-    return 1.0 if x < 0 else x / (m + TINY) + (x if odds else 0.0)
+    return 1.0 if x < 0 else x * (1 + min(m, odds)) / (m + TINY)
 
 
 @kernel()
 def expected_counts(
-    rows: Floats, starts: Integers, coords: Integers, x: Floats, odds: bool, m: Floats, out: Floats
+    rows: Floats, starts: Integers, coords: Integers, x: Floats, odds: float, m: Floats, out: Floats
 ) -> None:
     """Share each x[e] among the components, and add the shares to its row of `out` in each mode.
 
@@ -116,7 +117,7 @@ def _smoothed_products(
 
 
 @kernel(inline=True)
-def _gradient_sums(products: Floats, x: Floats, odds: bool, s: Floats, y: Floats) -> None:
+def _gradient_sums(products: Floats, x: Floats, odds: float, s: Floats, y: Floats) -> None:
     """For the model `products @ s[0]`: y = counts per rate, and s[1] = y @ products."""
     width = s.shape[1]
     for r in range(0, width, WIDTH):
@@ -144,7 +145,7 @@ def absorb(
     gain: float,
     coords: Integers,
     x: Floats,
-    odds: bool,
+    odds: float,
     products: Floats,
     y: Floats,
     row: Floats,
@@ -171,12 +172,13 @@ def absorb(
             store(s, 2, r, load(s, 2, r) + spread(-1.0) * load(products, e, r))
     for step in range(_STEPS):
         _gradient_sums(products, x, odds, s, y)
-        progress = 0.0
+        progress, mass = 0.0, 0.0
         for r in range(rank):
             ratio = s[1, r] / max(s[2, r], 1e-3)
             progress += s[0, r] * (ratio - 1) ** 2
             row[r] = s[0, r] * (s[1, r] + (1 - s[2, r]) * ratio)
-        if step == _STEPS - 1 or (step > 0 and progress < _ENOUGH * seen * min(x[0], 1.0)):
+            mass += row[r]
+        if step == _STEPS - 1 or (step > 0 and progress < _ENOUGH * min(seen, mass)):
             break
         for r in range(rank):  # the first step sets the scale; later ones are over-relaxed
             stretch = min(np.sqrt(row[r] / (s[0, r] + TINY)), 1.5) if step else 1.0

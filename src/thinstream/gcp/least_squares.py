@@ -18,10 +18,12 @@ from thinstream.gcp.factors import (
     extended,
     mttkrp,
     product,
+    pruned,
     shape_of,
     unit_columns,
     values_at,
     weights_in_time,
+    with_spares,
 )
 from thinstream.gcp.kernels import TINY
 from thinstream.gcp.solver import Effort, Problem, Solver, converge
@@ -67,22 +69,20 @@ class LeastSquares(Solver):
 
     @staticmethod
     def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        nonnegative, rank = problem.loss.nonnegative, problem.rank
-        rng = np.random.default_rng(problem.seed)
+        nonnegative, rng = problem.loss.nonnegative, np.random.default_rng(problem.seed)
         if isinstance(tensor, Sparse) and density(tensor) < 0.1:
             x, used = compact(tensor)
             if start is None:
-                start = _random_start(x.shape, rank, rng)
+                start = _first_fit(x, problem.rank, effort, nonnegative, rng)
             else:
                 start = [factor[ids] for factor, ids in zip(start, used, strict=True)]
             return expand(_alternate(x, start, effort, nonnegative), used, tensor.shape)
         dense = tensor.dense()
         if start is None and not nonnegative and not len(dense.missing):
-            start = _compressed_fit(dense, rank, effort, rng)
+            start = _compressed_fit(dense, problem.rank, effort, rng)
             effort = effort._replace(sweeps=effort.sweeps // 20 + 1)
-        return _alternate(
-            dense, start or _random_start(dense.shape, rank, rng), effort, nonnegative
-        )
+        start = start or _first_fit(dense, problem.rank, effort, nonnegative, rng)
+        return _alternate(dense, start, effort, nonnegative)
 
 
 class SparseLeastSquares(Solver):
@@ -183,12 +183,24 @@ def _completed(x: Tensor, guesses: Floats) -> Tensor:
     return Dense(x.shape, values, x.missing[:0])
 
 
-def _random_start(shape: Shape, rank: int, rng: np.random.Generator) -> Factors:
-    return [rng.random((size, rank)) for size in shape]
+def _first_fit(
+    x: Tensor, rank: int, effort: Effort, nonnegative: bool, rng: np.random.Generator
+) -> Factors:
+    """A rough fit. Spare components, dropped afterwards, avoid most poor local minima."""
+    draw = rng.random if nonnegative or len(x.missing) else rng.standard_normal
+    start = [draw((size, with_spares(rank))) for size in x.shape]
+    rough = Effort(effort.sweeps // 3 + 1, 10 * effort.tol)
+    return pruned(_alternate(x, start, rough, nonnegative, penalty=0.02), rank, nonnegative)
 
 
-def _alternate(x: Tensor, factors: Factors, effort: Effort, nonnegative: bool) -> Factors:
-    """Alternating least squares. Missing cells take the model's values at the start of a sweep."""
+def _alternate(
+    x: Tensor, factors: Factors, effort: Effort, nonnegative: bool, penalty: float = 0.0
+) -> Factors:
+    """Alternating least squares. Missing cells take the model's values at the start of a sweep.
+
+    `penalty` weighs the components' squared norms, against pairs that grow and cancel each other.
+    """
+    inflate = 1 + penalty * np.eye(factors[0].shape[1])
     squared_norm = float(np.vdot(x.values, x.values))
     factors = weights_in_time(factors)
     size = product([a.T @ a for a in factors]).sum()
@@ -204,9 +216,11 @@ def _alternate(x: Tensor, factors: Factors, effort: Effort, nonnegative: bool) -
         grams = [a.T @ a for a in factors]
         for k in range(len(factors)):
             p = mttkrp(whole, factors, k)
-            factors[k] = a = _solve(p, product(grams, skip=k), factors[k], nonnegative)
+            factors[k] = a = _solve(p, inflate * product(grams, skip=k), factors[k], nonnegative)
             grams[k] = a.T @ a
-        return factors, squared_norm + guesses @ guesses - 2 * np.vdot(p, a) + product(grams).sum()
+        return factors, squared_norm + guesses @ guesses - 2 * np.vdot(p, a) + np.vdot(
+            inflate, product(grams)
+        )
 
     return converge(sweep, factors, effort, nonnegative)
 
@@ -221,12 +235,6 @@ def _compressed_fit(x: Dense, rank: int, effort: Effort, rng: np.random.Generato
             basis = np.linalg.qr(matrix @ np.linalg.qr(matrix.T @ basis)[0])[0]
         bases.append(basis if len(matrix) > rank + 4 else np.eye(len(matrix)))
         core = mode_dot(core, bases[-1].T, k)
-    start = [rng.standard_normal((size, rank)) for size in core.shape]
-    small = Dense(core.shape, core, x.missing)
-    return list(
-        map(
-            np.matmul,
-            bases,
-            _alternate(small, start, effort._replace(sweeps=4 * effort.sweeps), False),
-        )
-    )
+    small, effort = Dense(core.shape, core, x.missing), effort._replace(sweeps=4 * effort.sweeps)
+    start = _first_fit(small, rank, effort, False, rng)
+    return list(map(np.matmul, bases, _alternate(small, start, effort, False)))

@@ -12,7 +12,7 @@ from statistics import fmean, median
 import numpy as np
 
 from thinstream.algebra.arrays import Floats
-from thinstream.gcp.factors import Factors, column_norms, product, unit_columns
+from thinstream.gcp.factors import Factors, column_norms, eliminate, product, unit_columns
 
 REVIEWED = 12  # slices held after an alarm
 TESTED = 3  # of these, the last ones judge a fit of the others
@@ -76,25 +76,11 @@ def best_of_both(old: Factors, new: Factors, nonnegative: bool) -> tuple[Factors
     """
     rank = old[0].shape[1]
     pooled, weights = unit_columns(list(map(np.hstack, zip(old[:-1], new[:-1], strict=True))))
-    gram = product([factor.T @ factor for factor in pooled])
     rows = np.zeros((len(old[-1]) + len(new[-1]), 2 * rank))
     rows[: len(old[-1]), :rank] = old[-1] / np.sqrt(max(len(old[-1]), 1))
     rows[len(old[-1]) :, rank:] = new[-1] * np.sqrt(_PRESENT / len(new[-1]))
-    # Backward elimination: drop the component whose loss the others make up for best.
-    inverse = np.linalg.inv(gram + 1e-6 * np.eye(2 * rank))
-    rows, kept = rows * weights, np.ones(2 * rank, bool)
-    for _ in range(rank):
-        alive = np.flatnonzero(kept)
-        j = alive[np.argmin(column_norms(rows[:, alive]) ** 2 / inverse.diagonal()[alive])]
-        direction = inverse[j] / inverse[j, j]
-        rows -= np.outer(rows[:, j], direction)
-        inverse -= np.outer(inverse[j], direction)
-        kept[j] = False
+    kept, mapping = eliminate(pooled, rows * weights, rank, nonnegative)
     columns = np.arange(rank)
     columns[~kept[:rank]] = rank + np.flatnonzero(kept[rank:])
-    mapping = np.linalg.solve(gram[np.ix_(columns, columns)] + 1e-6 * np.eye(rank), gram[columns]).T
-    mapping[columns] = np.eye(rank)
-    if nonnegative:
-        mapping = np.maximum(mapping, 0)
-    mapping *= weights[:, np.newaxis]
+    mapping = mapping[:, columns] * weights[:, np.newaxis]
     return [factor.take(columns, axis=1) for factor in pooled], mapping[:rank], mapping[rank:]

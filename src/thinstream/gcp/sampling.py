@@ -30,10 +30,10 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """Draws from one tensor. `time`, if given, is the id that its cells have in one more mode."""
+    """Draws from one tensor, which it puts on the engine together with an index of its cells."""
 
     def __init__(self, engine: Engine, tensor: Tensor, strategy: str | None) -> None:
-        self.engine = engine
+        self.engine, self.order = engine, len(tensor.shape)
         self.strategy = strategy or ("uniform" if density(tensor) > 0.25 else "stratified")
         self.cells, self.masked = float(math.prod(tensor.shape)), len(tensor.missing) > 0
         if isinstance(tensor, Dense) and self.strategy == "uniform":
@@ -66,7 +66,8 @@ class Sampler:
         twice = listed if self.strategy == "semi-stratified" else 0
         for first in range(0, count, batch):
             steps = min(batch, count - first)
-            coords, x = self.engine.draw(self.source, self.nnz, listed, size, steps, seed + first)
+            ahead = cells.advanced(seed, first * size * self.order)
+            coords, x = self.engine.draw(self.source, self.nnz, listed, size, steps, ahead)
             x, weights = self._weigh(x, listed)
             for step in range(steps):
                 yield Sample(coords[step, ...], x[step, ...], weights[step, ...], twice)

@@ -1,6 +1,7 @@
 """Fits of a whole tensor, and the choice of a solver for a problem."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from thinstream.gcp import tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
+from thinstream.gcp.lanes import WIDTH
 from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
 from thinstream.gcp.losses import Loss, as_loss
 from thinstream.gcp.multiplicative import Multiplicative
@@ -47,15 +49,14 @@ def static_gcp(
     problem = pose(rank, loss, nonnegative, seed, solver, device)
     effort = Effort(whole_number("max_iterations", max_iterations), positive_number("tol", tol))
     start = None if init is None else read_init(init, problem)
-    if start is not None and np.ndim(tensor) not in (0, len(start)):
-        raise InputError(
-            f"init has {len(start)} factors, but the tensor has order {np.ndim(tensor)}"
-        )
-    x, squared_norm, single = tensors.read(tensor, mask, problem.loss, start and shape_of(start))
+    x, squared_norm, single = tensors.read(tensor, mask, problem.loss)
     if len(x.shape) < 2:
         raise InputError(f"the tensor has order {len(x.shape)}; it must be at least 2")
-    if start is not None and x.shape != shape_of(start):
-        raise InputError(f"init has shape {shape_of(start)}, but the tensor has shape {x.shape}")
+    if start is not None:
+        shape = shape_of(start)
+        if len(shape) != len(x.shape) or any(map(operator.lt, shape, x.shape)):
+            raise InputError(f"init has shape {shape}, but the tensor has shape {x.shape}")
+        x = tensors.widen(x, shape, problem.loss)
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
@@ -93,13 +94,13 @@ def choose(problem: Problem, shape: Shape, nnz: float) -> type[Solver]:
         wide = sum(shape) > 2 * nnz * len(shape) + 5000 and not loss.nonnegative
         return SparseLeastSquares if wide else LeastSquares
     # The sparse form of the odds gradient is right on average, and noisy where ones are common.
-    if loss.name == "poisson" or (loss.name == "bernoulli" and nnz < 0.05 * cells):
+    if loss.name == "poisson" or (loss.name == "bernoulli" and nnz < 0.1 * cells):
         return Counts
     return Multiplicative if loss.split and cells < 50 * nnz + 200_000 else Sampled
 
 
 def require_room(shape: Shape, rank: int) -> None:
-    if sum(shape) * rank > MAX_ENTRIES:
+    if sum(shape) * max(rank, WIDTH) > MAX_ENTRIES:
         raise InputError(
             f"shape {shape} at rank {rank} needs more than {MAX_ENTRIES:,} factor entries; "
             "number the ids from 0, as Stream does for labels"

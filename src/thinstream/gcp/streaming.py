@@ -128,6 +128,11 @@ class StreamingCP:
     def __repr__(self) -> str:
         return f"<StreamingCP: rank {self.rank}, {self.loss.name}, {len(self):,} slices of {self.shape}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle through the state, since a solver's arrays are views of each other."""
+        own = {"loss": self.loss} if self.loss.name == "custom" else None
+        return self.from_state, (self.to_state(),), own and (None, own)
+
     def update(self, data: Any, mask: Any = None) -> None:
         """Learn the next slice: Events, a SciPy sparse array or an ndarray, without the time mode.
 
@@ -220,7 +225,9 @@ class StreamingCP:
         held = self._held | {len(self): tensors.own(x)}
         stored = sum(each.values.size for each in held.values())
         enough = (
-            len(held) >= self._warmup if self._warmup else _enough(len(held), stored, self.rank)
+            len(held) >= self._warmup
+            if self._warmup
+            else _enough(len(held), stored, self.rank, len(x.shape))
         )
         factors = self._fit(list(held.values()), x.shape) if enough else None
         self._time.append(0.0)
@@ -389,9 +396,15 @@ class StreamingCP:
             target[...] = beside(target, saved)
 
 
-def _enough(slices: int, values: int, rank: int) -> bool:
-    """The warm-up takes 10 slices; more if they are thin for the rank, fewer if they are huge."""
-    needs = ((3, 50_000_000), (10, 500 * rank), (20, 200 * rank), (200, 0))
+def _enough(slices: int, values: int, rank: int, order: int) -> bool:
+    """The warm-up takes 10 slices; more if they are thin for the rank, fewer if they are huge.
+
+    Matrices need more, since time is one of only three modes that tell their components apart.
+    """
+    usual = (
+        ((10, 500 * rank), (20, 200 * rank)) if order > 2 else ((10, 3000 * rank), (24, 200 * rank))
+    )
+    needs = ((3, 50_000_000), *usual, (200, 0))
     return any(slices >= least and values >= size for least, size in needs)
 
 

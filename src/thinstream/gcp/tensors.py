@@ -223,6 +223,14 @@ def _require_domain(tensor: Tensor, loss: Loss) -> None:
         _refuse(tensor, (flat != 0) & (flat != 1), f"{needs} 0 or 1")
     elif loss.domain != "real" and flat.min() < 0:
         _refuse(tensor, flat < 0, f"{needs} values that are not negative")
+    if loss.name == "custom":
+        with np.errstate(all="ignore"):
+            for function in (loss.value, loss.gradient):
+                found = function(flat, np.full(flat.shape, 0.5))
+                if np.shape(found) != flat.shape:
+                    raise InputError("a Loss's functions must return an array shaped like x and m")
+                wrong = ~np.isfinite(found) & ((flat != 0) | (loss.domain != "positive"))
+                _refuse(tensor, wrong, f"{needs} values at which it is finite")
     if loss.domain == "positive" and density(tensor) < 1:
         raise InputError(f"some cells are 0, but {needs} positive values; mask those cells")
 
