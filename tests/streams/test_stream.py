@@ -196,7 +196,7 @@ def test_a_resumed_stream_equals_an_unbroken_one(tmp_path):
 
 
 def test_batches_grow_with_the_model_and_ignore_file_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("thinstream.streams.stream._LEAST_BATCH", 10)
+    monkeypatch.setattr("thinstream.streams.stream._LEAST_BATCH", 3)
     rows = [f"{k},{k % 7}\n" for k in range(100)]
     for name, part in {"a": rows[:33], "b": rows[33:]}.items():
         (tmp_path / name).write_text("src,dst\n" + "".join(part))
@@ -204,7 +204,7 @@ def test_batches_grow_with_the_model_and_ignore_file_ends(tmp_path, monkeypatch)
     update = stream.model.update
     stream.model.update = lambda events: (sizes.append(len(events)), update(events))
     stream.read([tmp_path / "a", tmp_path / "b"])
-    assert sizes == [10, 10, 20, 40, 20]
+    assert sizes == [12, 12, 24, 48, 4]
 
 
 def test_read_takes_files(tmp_path):

@@ -83,6 +83,7 @@ def main() -> None:
     # Numba's modules are many lasting objects, and searching them for cycles, while they load and
     # again at the exit, would take an eighth of a short run.
     gc.set_threshold(50_000)
+    sys.setswitchinterval(1e-4)  # so that the reading thread gets its turns during imports
     code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(code)

@@ -42,9 +42,7 @@ def read_delimited(path: str, schema: Schema, options: TextOptions) -> Iterator[
         try:
             for block in chain(file, [None]):
                 last = block is None
-                data = rest + (b"\n" * bool(rest) if block is None else block)
-                cut = data.rfind(b"\n") + 1
-                data, rest = data[:cut], data[cut:]
+                data, rest = _whole_lines(rest, b"\n" * bool(rest) if block is None else block)
                 if layout is None and data:
                     sample = data.split(b"\n", SAMPLE_LINES)[:-1]
                     if len(sample) < SAMPLE_LINES and len(data) < LONGEST_ROW and not last:
@@ -68,6 +66,12 @@ def read_delimited(path: str, schema: Schema, options: TextOptions) -> Iterator[
         except UndecodableText as error:
             line += rest.count(b"\n")
             raise InputError(f"{file.name}, line {line}: {error}") from None
+
+
+def _whole_lines(before: bytes, block: bytes) -> tuple[bytes, bytes]:
+    """`before + block`, cut after the last line that `block` ends, with one copy."""
+    cut = block.rfind(b"\n") + 1
+    return (before + memoryview(block)[:cut], block[cut:]) if cut else (b"", before + block)
 
 
 class _Records:

@@ -164,7 +164,9 @@ class Stream:
 
     def _batch_size(self) -> int:
         """A batch can set off a refresh of all the cells, so it grows with them to stay linear."""
-        return min(max(self.model.cells, _LEAST_BATCH), _LARGEST_BATCH)
+        # Under decay a batch's labels and cells can outnumber the model's, and set the memory.
+        least = _LEAST_BATCH if self.model.half_life else 4 * _LEAST_BATCH
+        return min(max(self.model.cells, least), _LARGEST_BATCH)
 
     def flush(self) -> Self:
         """Give a StreamingCP its latest slice, which otherwise waits for a later row."""
