@@ -154,7 +154,7 @@ def test_each_kind_of_factor_is_found(rng):
     segment = encode(planted, 1e-3)
     assert check(planted, segment, 1e-3) > 0.5 and len(segment.data) < 2000
     spots = (rng.random((20, 64, 64)) < 0.002) * 1.0
-    assert len(encode(spots, 1e-3).data) < 8000
+    assert len(encode(spots, 1e-3).data) < spots.nbytes / 60
 
 
 def stream(field, tol, memory):

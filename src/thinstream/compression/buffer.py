@@ -29,6 +29,8 @@ class Frame(NamedTuple):
 
 def as_real_array(values: Any, name: str = "the snapshot") -> Array:
     """`values` as an array of real numbers, on its own device. A masked entry becomes NaN."""
+    if type(values) is np.ndarray and values.dtype.kind in "biuf":
+        return values
     if np.ma.is_masked(values):
         kind = values.dtype if values.dtype.kind == "f" else np.float64
         values = values.astype(kind).filled(np.nan)
@@ -64,7 +66,7 @@ def moved(values: Array, home: Array) -> Array:
 
 def type_beside(array: Array, dtype: np.dtype[Any]) -> Any:
     """What the library of `array` calls NumPy's `dtype`."""
-    return getattr(namespace(array), dtype.name)
+    return dtype if isinstance(array, np.ndarray) else getattr(namespace(array), dtype.name)
 
 
 class Buffer:
@@ -181,6 +183,7 @@ class Buffer:
         xp = namespace(block)
         result = empty(block, block.shape, xp.float32 if single else xp.float64)
         for rows in leading_spans(block):
-            values = self.originals(slice(span.start + rows.start, span.start + rows.stop))
+            steps = range(len(self))[span][rows]
+            values = self.originals(slice(steps[0], steps[-1] + 1, steps.step))
             result[rows, ...] = xp.astype(frame.enter(values), result.dtype, copy=False)
         return result

@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 from thinstream.algebra.arrays import Array, Floats, to_host
 from thinstream.algebra.products import unfold
 from thinstream.compression.factors import Factor, Fixed, fixed_matrix, quantise_vectors, reflect
+from thinstream.compression.layout import SHORT
 from thinstream.compression.passes import like, multiply, sample_fibres
 from thinstream.compression.quantiser import estimate_step
 
 _DROPPED = 0.04  # of the squared error allowed, for each mode's trailing directions
-_VECTOR_STEP = 1.5  # a vector of singular value s is rounded to this many core steps over s
-_SHARP = 64.0
-KINDS = [Fixed.IDENTITY, Fixed.COSINE, Fixed.WAVELET]
+_VECTOR_STEP = 2.0  # a vector of singular value s is rounded to this many core steps over s
+_SHARP = 24.0  # log2(1 + _SHARP c^2) / 2 stands for the cost of a coefficient of c steps
+_FEW = 16  # vectors found before it is known whether any will pay
+_RUNG = 4  # 1, 4, 16... learned vectors are tried
 
 
 class Choice(NamedTuple):
@@ -28,10 +30,51 @@ class Choice(NamedTuple):
     rank: int  # the leading rows that are worth computing
 
 
-class _Spectrum(NamedTuple):
-    gram: Floats
-    energies: Floats  # descending
-    vectors: Floats  # a row each; perhaps only the leading ones
+class _Spectrum:
+    """A mode's leading directions, from a sample of its fibres."""
+
+    def __init__(self, tensor: Array, mode: int, basis: Floats | None) -> None:
+        size, total = tensor.shape[mode], math.prod(tensor.shape)
+        values = min(total // (32 if mode == 0 else 256), 1 << 20)
+        columns = sample_fibres(tensor, mode, max(4 * size, values // size, 256))
+        self._basis, self._size = basis, size
+        # Any R with R R' the sample's Gram matrix would do; fewer fibres than rows are one already.
+        self._root = to_host(columns) if columns.shape[1] < size else None
+        self._gram = to_host(columns @ columns.T) if self._root is None else None
+        self._most = min(columns.shape)
+        cheap = size <= 40 or size**3 < total / 8 or basis is not None
+        self._find(self._most if cheap else min(_FEW, self._most))
+
+    def _find(self, count: int) -> None:
+        if self._gram is not None and count == self._size:
+            energies, vectors = np.linalg.eigh(self._gram)
+        else:
+            subspace = np.sin(np.arange(self._size * count) ** 2.0).reshape(
+                -1, count
+            )  # as if random
+            for _ in range(2):
+                subspace = np.linalg.qr(self._times(subspace))[0]
+            energies, vectors = np.linalg.eigh(subspace.T @ self._times(subspace))
+            vectors = subspace @ vectors
+        self.energies = np.maximum(energies[::-1], 0)
+        self.vectors = (vectors if self._basis is None else self._basis @ vectors).T[::-1]
+
+    def _times(self, vectors: Floats) -> Floats:
+        root = self._root
+        return self._gram @ vectors if root is None else root @ (root.T @ vectors)
+
+    def complete(self) -> bool:
+        """Find the remaining directions, if there are any."""
+        missing = len(self.vectors) < self._most
+        if missing:
+            self._find(self._most)
+        return missing
+
+    def rank(self, matrix: Floats, allowed: float) -> int:
+        """How many leading rows of `matrix` leave at most `allowed` to the rest."""
+        rows = matrix if self._basis is None else matrix @ self._basis
+        energies = np.abs(np.vecdot(self._times(rows.T).T, rows))
+        return max(1, int(np.count_nonzero(np.cumsum(energies[::-1]) > allowed)))
 
 
 def choose(
@@ -44,18 +87,20 @@ def choose(
     """
     order = tensor.ndim
     sizes = [n if b is None else b.shape[0] for n, b in zip(tensor.shape, bases, strict=True)]
-    spectra = [_spectrum(tensor, mode, basis) for mode, basis in enumerate(bases)]
+    spectra = [_Spectrum(tensor, mode, basis) for mode, basis in enumerate(bases)]
     sample = min(max(math.prod(tensor.shape) // 24, 8192), 1 << 17)
     matrices = [fixed_matrix(Fixed.COSINE, size) for size in sizes]
     for mode, spectrum in enumerate(spectra):
-        if len(spectrum.vectors) == sizes[mode] and (mode == 0 or sizes[mode] < 16):
-            matrices[mode] = spectrum.vectors
+        if mode == 0 or sizes[mode] < SHORT:  # a first guess, against which the others are chosen
+            matrices[mode] = Factor(Fixed.COSINE, _learn(spectrum, Fixed.COSINE, None)).matrix()
 
     # One pass over the tensor serves all the spatial modes, and a second serves time.
     rows, time_weights = _strata(sizes[0], max(6, round(sample ** (1 / order) / 4)))
     few = multiply(tensor, [like(tensor, matrices[0][rows]), *[None] * (order - 1)])
-    kept = _rank(matrices[0], spectra[0].gram, _DROPPED * allowed)
-    crowded = kept * math.prod(sizes[1:]) > room
+    crowded = any(basis is not None for basis in bases)
+    crowded = (
+        crowded and spectra[0].rank(matrices[0], _DROPPED * allowed) * math.prod(sizes[1:]) > room
+    )
     choices = {}
     for mode in [*range(order - 1, 0, -1), 0]:
         source, given = (few, {0: time_weights}) if mode else (tensor, {})
@@ -65,32 +110,9 @@ def choose(
         forced = crowded and bases[mode] is not None
         factor = _cheapest(fibres / step, weights, spectra[mode], step, forced)
         matrices[mode] = matrix = factor.matrix()
-        rank = _rank(matrix, spectra[mode].gram, _DROPPED * allowed)
+        rank = spectra[mode].rank(matrix, _DROPPED * allowed)
         choices[mode] = Choice(factor, matrix, min(rank, tensor.shape[mode]) if forced else rank)
     return [choices[mode] for mode in range(order)]
-
-
-def _spectrum(tensor: Array, mode: int, basis: Floats | None) -> _Spectrum:
-    size, total = tensor.shape[mode], math.prod(tensor.shape)
-    count = max(8 * size, min(total // (32 if mode == 0 else 256), 1 << 20) // size, 2048)
-    columns = sample_fibres(tensor, mode, count)
-    gram = to_host(columns @ columns.T)
-    if size**3 <= 64 * total or size <= 64:
-        energies, vectors = np.linalg.eigh(gram)
-    else:  # too few fibres to pay for many vectors, or for the time to find them all
-        subspace = gram @ np.random.default_rng(0).standard_normal((size, 24))
-        subspace = np.linalg.qr(gram @ np.linalg.qr(subspace)[0])[0]
-        energies, vectors = np.linalg.eigh(subspace.T @ gram @ subspace)
-        vectors = subspace @ vectors
-    if basis is not None:
-        gram, vectors = basis @ gram @ basis.T, basis @ vectors
-    return _Spectrum(gram, np.maximum(energies[::-1], 0), vectors.T[::-1])
-
-
-def _rank(matrix: Floats, gram: Floats, allowed: float) -> int:
-    """How many leading rows of `matrix` leave at most `allowed` to the rest."""
-    tails = np.cumsum(np.abs(np.vecdot(matrix @ gram, matrix))[::-1])
-    return max(1, int(np.count_nonzero(tails > allowed)))
 
 
 @lru_cache(maxsize=256)
@@ -140,7 +162,7 @@ def _cheapest(
 ) -> Factor:
     """The factor that takes the fewest bits, its own included, for `fibres` in units of `step`."""
     size = len(fibres)
-    kinds = KINDS if size >= 8 else KINDS[:2]
+    kinds = list(Fixed) if size >= 8 else [Fixed.IDENTITY, Fixed.COSINE]
     turned = {kind: fixed_matrix(kind, size).astype(fibres.dtype) @ fibres for kind in kinds}
     costs = {kind: _bits(turned[kind]) @ weights for kind in kinds}
     fixed = min(kinds, key=costs.__getitem__)
@@ -148,22 +170,32 @@ def _cheapest(
     if costs[Fixed.COSINE] < 1.15 * least:  # learned vectors tend to be global, as cosines are
         fixed = Fixed.COSINE
 
-    gains = np.sqrt(spectrum.energies[: size - 1]) / (_VECTOR_STEP * step)
-    gains = np.minimum(gains[gains > 1], 2.0**40)
-    vectors = spectrum.vectors[: gains.size] @ fixed_matrix(fixed, size).T
-    learned = np.zeros(vectors.shape, np.int64)
-    learned = learned[: quantise_vectors(vectors, gains, learned)]
     if forced:
-        return Factor(fixed, learned)
-    rest, settled, done, previous, rises = turned[fixed], 0.0, 0, costs[fixed], 0
-    while done < len(learned) and rises < 2:
-        count = min(max(1, done if done < 16 else done // 2), len(learned) - done)
+        return Factor(fixed, _learn(spectrum, fixed, step))
+
+    rest, settled, done = turned[fixed], 0.0, 0
+    learned = _learn(spectrum, fixed, step)
+    while done < len(learned):
+        count = min(max(1, (_RUNG - 1) * done), len(learned) - done)
         batch = learned[done : done + count, done:]
         rest = reflect(batch, rest)
         settled += _bits(rest[:count]) @ weights + _bits(batch).sum() + batch.size / 16
         rest, done = rest[count:], done + count
         cost = settled + _bits(rest) @ weights
+        gaining = cost < 1.02 * least
         if cost < least:
             best, least = Factor(fixed, learned[:done]), cost
-        previous, rises = cost, rises + 1 if cost > previous else 0
+        if done == _FEW and gaining and spectrum.complete():
+            return _cheapest(fibres, weights, spectrum, step, forced)
     return best
+
+
+def _learn(spectrum: _Spectrum, fixed: Fixed, step: float | None) -> NDArray[np.int64]:
+    """The leading vectors as integers, each as fine as its share of the core needs for `step`."""
+    size = spectrum.vectors.shape[1]
+    values = np.sqrt(spectrum.energies[: size - 1])
+    gains = np.full(values.size, 2.0**30) if step is None else values / (_VECTOR_STEP * step)
+    gains = np.minimum(gains[gains > 1], 2.0**45)
+    vectors = spectrum.vectors[: gains.size] @ fixed_matrix(fixed, size).T
+    learned = np.zeros(vectors.shape, np.int64)
+    return learned[: quantise_vectors(vectors, gains, learned)]

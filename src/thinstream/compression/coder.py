@@ -8,6 +8,7 @@ Every constant here is part of the file format.
 from typing import Any
 
 import numpy as np
+from numpy import float32 as f32
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
@@ -26,11 +27,6 @@ _PLAIN = 4 * 11 + 2  # levels under 3, where no low bits are sent raw
 _CLASSES = _PLAIN + 8  # above _PLAIN, the raw bits absorb all but the level within two octaves
 _RUNS_AT = _CLASSES * _UNARY
 _SIGNS_AT = _RUNS_AT + 2 * _QUIET
-
-WEIGHTS = np.array(
-    [0.10, 0.04, 0.04, 0.15, 0.10, 0.08, 0.08, 0.10, 0.13, 0.25, 0.12, 0.5, 0.2, 0.1, 0.5, 0.5],
-    np.float32,
-)
 
 # low (the decoder keeps code - low), width, next word
 Interval = tuple[int, int, int]
@@ -56,12 +52,24 @@ _PRIORS = _priors()
 _RATES = ((1 << 16) // (np.arange(_MEMORY + 1) + 2)).astype(np.int32)
 
 
+def _means(shape: tuple[int, ...]) -> list[NDArray[np.float32]]:
+    """The running means of magnitudes `rows`, `slow` and `fast`, each with a border of one cell.
+
+    `rows` holds, by index, 0: the row above; 1 to 3: running means down the columns of 0, 4 and 5;
+    4 and 5: this row's local means of `slow` and `fast`; 6: this row's estimate; 7 to 10: a copy of
+    0 to 3 from below the last plane's top row, which starts the next plane.
+    """
+    _, planes, height, width = shape
+    sizes = [(11, width + 2), (planes, height + 2, width + 2), (height + 2, width + 2)]
+    return [np.full(size, _FLOOR, np.float32) for size in sizes]
+
+
 def encode(levels: NDArray[np.signedinteger]) -> bytes:
     """Code a C-ordered int32 or int64 array of shape (components, planes, rows, columns)."""
-    capacity = 64 + levels.size // 4
+    capacity = 64 + levels.size  # untouched pages cost nothing
     while True:
         words = np.empty(capacity, np.uint32)
-        used = _code(levels, words, _PRIORS.copy(), _RATES, WEIGHTS, False)
+        used = _code(levels, words, _PRIORS.copy(), _RATES, *_means(levels.shape), False)
         if used <= capacity:
             return words[1:used].astype(">u4").tobytes().rstrip(b"\0")
         capacity = used
@@ -71,7 +79,7 @@ def decode(data: bytes, shape: tuple[int, ...], wide: bool) -> NDArray[np.signed
     """Invert `encode`; `wide` says int64. Any bytes decode to some array, within bounds."""
     words = np.frombuffer(bytes(4) + data + bytes(8 + -len(data) % 4), ">u4").astype(np.uint32)
     levels: NDArray[np.signedinteger] = np.zeros(shape, np.int64 if wide else np.int32)
-    _code(levels, words, _PRIORS.copy(), _RATES, WEIGHTS, True)
+    _code(levels, words, _PRIORS.copy(), _RATES, *_means(levels.shape), True)
     return levels
 
 
@@ -150,41 +158,36 @@ def _escape(state: Interval, value: int, words: Any, decoding: bool) -> tuple[In
 @kernel(inline=True)
 def _level(expected: float) -> int:
     """Four levels to an octave, read from the bits of a float32."""
-    bits = np.int64(np.float32(expected).view(np.int32))
+    bits = np.int64(f32(expected).view(np.int32))
     return min(max((bits >> 21) - _FIRST_LEVEL, 0), _LEVELS - 1)
 
 
 @kernel(inline=True)
-def _expect(rows: Any, slow: Any, fast: Any, plane: int, y: int, w: Any) -> None:
+def _expect(rows: Any, slow: Any, fast: Any, plane: int, y: int) -> None:
     """Estimate row `y`'s magnitudes from all that precedes the row, into `rows[6]`.
 
     `slow` is a running mean over components and `fast` one over the latest planes. Each also enters
     rescaled by how it compared with the truth in the rows above.
     """
-    w0, w1, w2, w3, w4, w5, w6, eps = w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[13]
-    s0, f0 = w[14], w[15]
-    s1, f1 = (np.float32(1) - s0) / np.float32(4), (np.float32(1) - f0) / np.float32(4)
     for x in range(rows.shape[1] - 2):
         sides = slow[plane, y + 1, x] + slow[plane, y + 1, x + 2]
         ends = slow[plane, y, x + 1] + slow[plane, y + 2, x + 1]
-        rows[4, x + 1] = s0 * slow[plane, y + 1, x + 1] + s1 * (sides + ends)
+        rows[4, x + 1] = f32(0.6) * slow[plane, y + 1, x + 1] + f32(0.1) * (sides + ends)
+        rows[5, x + 1] = fast[y + 1, x + 1]
     for x in range(rows.shape[1] - 2):
-        around = (fast[y + 1, x] + fast[y + 1, x + 2]) + (fast[y, x + 1] + fast[y + 2, x + 1])
-        rows[5, x + 1] = f0 * fast[y + 1, x + 1] + f1 * around
-    for x in range(rows.shape[1] - 2):
-        above = rows[1, x] + rows[1, x + 1] + rows[1, x + 2]
-        by_slow = (above + eps) / (rows[2, x] + rows[2, x + 1] + rows[2, x + 2] + eps)
-        by_fast = (above + eps) / (rows[3, x] + rows[3, x + 1] + rows[3, x + 2] + eps)
-        near = w0 * rows[0, x + 1] + w1 * (rows[0, x] + rows[0, x + 2]) + w2 * above
-        far = rows[4, x + 1] * (w3 * by_slow + w5) + rows[5, x + 1] * (w4 * by_fast + w6)
-        rows[6, x + 1] = near + far
+        above, prior = rows[1, x] + rows[1, x + 1] + rows[1, x + 2], f32(0.7)
+        by_slow = (above + prior) / (rows[2, x] + rows[2, x + 1] + rows[2, x + 2] + prior)
+        by_fast = (above + prior) / (rows[3, x] + rows[3, x + 1] + rows[3, x + 2] + prior)
+        near = f32(0.077) * rows[0, x + 1] + f32(0.016) * (rows[0, x] + rows[0, x + 2])
+        far = rows[4, x + 1] * (f32(0.065) * by_slow + f32(0.025))
+        far += rows[5, x + 1] * (f32(0.182) * by_fast + f32(0.077))
+        rows[6, x + 1] = near + f32(0.025) * above + far
 
 
 @kernel(inline=True)
-def _remember(
-    rows: Any, slow: Any, fast: Any, plane: int, y: int, down: float, across: float, onward: float
-) -> None:
-    """Fold the magnitudes in `rows[0]` into the running means, at these three rates."""
+def _remember(rows: Any, slow: Any, fast: Any, plane: int, y: int, across: float) -> None:
+    """Fold the magnitudes in `rows[0]` into the running means; `slow` moves at rate `across`."""
+    down, onward = f32(0.44), f32(0.15)
     for x in range(rows.shape[1]):
         rows[1, x] += down * (rows[0, x] - rows[1, x])
         rows[2, x] += down * (rows[4, x] - rows[2, x])
@@ -196,31 +199,27 @@ def _remember(
 
 
 @kernel()
-def _code(levels: Any, words: Any, table: Any, rates: Any, w: Any, decoding: bool) -> int:
+def _code(
+    levels: Any, words: Any, table: Any, rates: Any, rows: Any, slow: Any, fast: Any, decoding: bool
+) -> int:
     """Write `levels` to `words[1:]`, or read them into zeroed `levels`. Returns the words used.
 
     A magnitude is split into a unary high part, whose context is its expected size, and as many
-    raw low bits as that size calls for. Cost: about 1 ns a coefficient in empty runs, else 15.
+    raw low bits as that size calls for. Cost: about 1 ns a coefficient in empty runs, else 10 to 30.
     """
     components, planes, height, width = levels.shape
-    floor = np.float32(_FLOOR)
-    slow = np.full((planes, height + 2, width + 2), floor, np.float32)
-    fast = np.full((height + 2, width + 2), floor, np.float32)
-    # 0: the row above. 1-3: running means down the columns of it and of 4-5, the local means of
-    # `slow` and `fast`. 6: the estimate. 7-10: rows 0-3 as they stood below the last plane's top.
-    rows = np.full((11, width + 2), floor, np.float32)
-    w7, w8, w12 = w[7], w[8], w[12]
+    floor = f32(_FLOOR)
     state = (np.int64(0), np.int64(_TOP), np.int64(1))
     if decoding:
         state = (np.int64(words[1]) << 30 | np.int64(words[2]) >> 2, np.int64(_TOP), np.int64(3))
     for a in range(components):
-        across = max(np.float32(1) / np.float32(a + 1), w[10])
+        across = max(f32(1) / f32(a + 1), f32(0.025))
         for b in range(planes):
             for row in range(4):
                 for x in range(width + 2):
                     rows[row, x] = rows[row + 7, x]
             for y in range(height):
-                _expect(rows, slow, fast, b, y, w)
+                _expect(rows, slow, fast, b, y)
                 left = recent = rows[1, 1]
                 sign, occupied = 0, 1
                 for run in range((width + _RUN - 1) // _RUN):
@@ -228,7 +227,7 @@ def _code(levels: Any, words: Any, table: Any, rates: Any, w: Any, decoding: boo
                     count = min(_RUN, width - run * _RUN)
                     middle = start + np.uint64(count // 2 + 1)
                     ends = rows[6, start + np.uint64(1)] + rows[6, start + np.uint64(count)]
-                    level = _level(np.float32(0.4) * (ends + rows[6, middle]) + w8 * recent)
+                    level = _level(f32(0.4) * (ends + rows[6, middle]) + f32(0.265) * recent)
                     if level < _QUIET:
                         content = 0
                         if not decoding:
@@ -245,7 +244,9 @@ def _code(levels: Any, words: Any, table: Any, rates: Any, w: Any, decoding: boo
                     for i in range(count):
                         at = start + np.uint64(i)
                         value = np.int64(levels[a, b, y, at])
-                        level = _level(rows[6, at + np.uint64(1)] + (w7 * left + w8 * recent))
+                        level = _level(
+                            rows[6, at + np.uint64(1)] + (f32(0.062) * left + f32(0.265) * recent)
+                        )
                         shift = 0
                         if level >= _PLAIN:
                             shift = (level - _PLAIN >> 2) + 1
@@ -277,12 +278,12 @@ def _code(levels: Any, words: Any, table: Any, rates: Any, w: Any, decoding: boo
                                 levels[a, b, y, at] = sign * size
                         else:
                             sign = 0
-                        left = np.float32(abs(size)) + floor
-                        recent += w12 * (left - recent)
+                        left = f32(abs(size)) + floor
+                        recent += f32(0.32) * (left - recent)
                 for x in range(width):
-                    rows[0, x + 1] = abs(np.float32(levels[a, b, y, x])) + floor
+                    rows[0, x + 1] = abs(f32(levels[a, b, y, x])) + floor
                 rows[0, 0], rows[0, width + 1] = rows[0, 1], rows[0, width]
-                _remember(rows, slow, fast, b, y, w[9], across, w[11])
+                _remember(rows, slow, fast, b, y, across)
                 if y == 0:
                     for row in range(4):
                         for x in range(width + 2):

@@ -23,7 +23,7 @@ from thinstream.compression.wire import encode_exact, in_threads, pack
 _EXACT_BLOCK = 1 << 20  # values in one losslessly coded record
 _EXACT_SAMPLE = 1 << 14
 _STEP_PER_MAX_ERROR = 1.4  # leaves about one cell in a hundred to be corrected
-_CLOSE = 0.985  # of the allowed error: good enough to stop looking
+_CLOSE = 0.97  # of the allowed error: good enough to stop looking
 
 
 class _Checked(NamedTuple):
@@ -152,6 +152,8 @@ class _Check(NamedTuple):
         buffer, transformed = self.buffer, self.transformed
         masked = len(buffer) * math.prod(buffer.shape) / buffer.moments.cells
         best, target, low, high = None, budget * masked**0.35, 0.0, math.inf
+        if self.doubt is None and len(buffer) >= 64 and buffer.moments.cells > 1 << 20:
+            target = self._calibrate(target, budget)
         for attempt in range(10):
             spend = target**2 - transformed.lost
             trial = search(transformed.core, spend, largest_step) if spend > 0 else None
@@ -173,14 +175,25 @@ class _Check(NamedTuple):
                 target = (low + high) / 2 if high < math.inf else 1.1 * low
         return best
 
-    def _measure(self, trial: Trial) -> _Checked:
+    def _calibrate(self, target: float, budget: float) -> float:
+        """Correct `target` from every seventh snapshot, so that one full check is likely to do."""
+        spend, steps = target**2 - self.transformed.lost, len(self.buffer)
+        trial = search(self.transformed.core, spend, math.inf, 0.2)
+        if trial is None or not trial.nonzeros:
+            return target
+        error = self._measure(trial, 7).error * math.sqrt(steps / len(range(0, steps, 7)))
+        spent = math.sqrt(trial.squared_error + self.transformed.lost)
+        return spent * min(max(0.988 * budget / (error + 1e-300), 0.7), 1.5)
+
+    def _measure(self, trial: Trial, stride: int = 1) -> _Checked:
         shape = (len(self.buffer), *self.buffer.shape)
         rounded = self.transformed.rounded(trial.quantiser)
         matrices = [choice.matrix for choice in self.transformed.choices]
         xp, squares, records = namespace(rounded), 0.0, []
-        for times, block in core.expand(rounded, matrices, Layout(shape), list(map(range, shape))):
+        box = [range(0, shape[0], stride), *map(range, shape[1:])]
+        for times, block in core.expand(rounded, matrices, Layout(shape), box):
             for rows in spans(len(times), slab_size(block) // 4 // math.prod(shape[1:])):
-                span = slice(times.start + rows.start, times.start + rows.stop)
+                span = slice(times[rows][0], times[rows][-1] + 1, stride)
                 if self.doubt is None:
                     single = block.dtype == xp.float32
                     errors = block[rows, ...] - self.buffer.tensor(self.output.frame, single, span)

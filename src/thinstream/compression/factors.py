@@ -7,6 +7,7 @@ and the directions that were not learned stay close to the fixed transform's.
 
 from enum import IntEnum
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,8 @@ from thinstream.compiling import kernel
 class Fixed(IntEnum):
     IDENTITY = 0
     COSINE = 1
-    WAVELET = 2
-    MEYER = 3
-    HAAR = 4
+    MEYER = 2
+    HAAR = 3
 
 
 class Factor(NamedTuple):
@@ -82,7 +82,7 @@ def quantise_vectors(vectors: Any, gains: Any, learned: Any) -> int:
 @lru_cache(maxsize=32)
 def fixed_matrix(fixed: Fixed, size: int) -> Floats:
     """The orthonormal rows of a fixed transform, coarse to fine."""
-    matrix = [np.eye, _cosine, _wavelet, _meyer, _haar][fixed](size)
+    matrix = [np.eye, _cosine, _meyer, _haar][fixed](size)
     matrix[np.abs(matrix) < 1e-18] = 0  # subnormal float32 products would be slow
     matrix.flags.writeable = False
     return matrix
@@ -103,58 +103,34 @@ def _cosine(size: int) -> Floats:
     return matrix
 
 
-def _wavelet(size: int) -> Floats:
-    """The orthonormal matrix nearest each level of the CDF 9/7 wavelet, with mirrored ends."""
-    matrix = np.eye(size)
-    while size >= 8:
-        level = np.eye(size)
-        lifts = (-1.586134342059924, -0.052980118572961, 0.882911075530934, 0.443506852043971)
-        for step, weight in enumerate(lifts):
-            rows = np.arange(1 - step % 2, size, 2)
-            level[rows] += weight * (level[abs(rows - 1)] + level[size - 1 - abs(size - 2 - rows)])
-        level = np.vstack([level[::2] * 1.149604398860241, level[1::2] / 1.149604398860241])
-        values, vectors = np.linalg.eigh(level @ level.T)
-        matrix[:size] = (vectors / np.sqrt(values)) @ vectors.T @ level @ matrix[:size]
-        size = (size + 1) // 2
-    matrix[:size] = _cosine(size) @ matrix[:size]
+def _meyer(size: int) -> Floats:
+    """Meyer-like wavelets: the DCT's frequencies cut into overlapping bands, each turned back.
+
+    Bands are 5/8 as high as the last, which codes smooth fields better than octaves do.
+    """
+    matrix, edges = _cosine(size), [size]
+    while edges[-1] >= 8:
+        edges.append((5 * edges[-1] + 4) // 8)
+    for edge in edges[1:]:
+        reach = np.arange(3 * edge // 13)
+        way = (reach[:, np.newaxis] + 0.5) / reach.size
+        angle = np.pi / 4 * (1 + 0.7 * way + 0.3 * np.sin(np.pi / 2 * way))
+        high, low = matrix[edge + reach], matrix[edge - 1 - reach]
+        matrix[edge + reach] = np.sin(angle) * high + np.cos(angle) * low
+        matrix[edge - 1 - reach] = np.sin(angle) * low - np.cos(angle) * high
+    for stop, start in pairwise(edges):
+        odd = 2 * np.arange(stop - start) + 1
+        band = np.sqrt(2 / odd.size) * _cosines(np.outer(odd, odd), 4 * odd.size)  # the DCT-IV
+        matrix[start:stop] = band @ matrix[start:stop]
     return matrix
 
 
-def _haar(size):
+def _haar(size: int) -> Floats:
+    """Haar wavelets, for steps and for points in no smooth order. An odd row waits a level."""
     matrix = np.eye(size)
     while size >= 2:
-        h = size // 2
-        a, b = matrix[0 : 2 * h : 2], matrix[1 : 2 * h : 2]
-        matrix[:size] = np.vstack([(a + b) / 2**0.5, matrix[2 * h : size], (a - b) / 2**0.5])
+        paired = size - size % 2
+        even, odd = matrix[0:paired:2] / np.sqrt(2), matrix[1:paired:2] / np.sqrt(2)
+        matrix[:size] = np.vstack([even + odd, matrix[paired:size], even - odd])
         size = (size + 1) // 2
-    return matrix
-
-
-import os
-
-MEYER = [float(v) for v in os.environ.get("MEYER", "2,1,0").split(",")]
-
-
-def _meyer(size: int) -> Floats:
-    """Meyer wavelets: the DCT's frequencies cut into overlapping octaves, each turned back."""
-    matrix = _cosine(size)
-    edges = [size]
-    while edges[-1] >= 8:
-        edges.append(round(edges[-1] / MEYER[0]))
-    for edge in edges[1:]:
-        reach = int(edge * (MEYER[0] - 1) / (MEYER[0] + 1) * MEYER[1])
-        if not reach:
-            continue
-        t = (np.arange(reach) + 0.5) / reach
-        if MEYER[2]:
-            t = (1 - MEYER[2]) * t + MEYER[2] * np.sin(np.pi / 2 * t)
-        angle = np.pi / 4 * (1 + t)[:, np.newaxis]
-        above, below = edge + np.arange(reach), edge - 1 - np.arange(reach)
-        high, low = matrix[above], matrix[below]
-        matrix[above] = np.sin(angle) * high + np.cos(angle) * low
-        matrix[below] = np.sin(angle) * low - np.cos(angle) * high
-    for stop, start in zip(edges, edges[1:]):
-        odd = 2 * np.arange(stop - start) + 1
-        band = np.sqrt(2 / odd.size) * _cosines(np.outer(odd, odd), 4 * odd.size)
-        matrix[start:stop] = band @ matrix[start:stop]
     return matrix

@@ -8,7 +8,7 @@ import numpy as np
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.compression.passes import leading_spans, slab_size, spans, sum_squares
 
-THRESHOLD = 0.62  # in steps; a zero is so much cheaper than a one that 0.5 would waste bits
+THRESHOLD = 0.65  # in steps; a zero is so much cheaper than a one that 0.5 would waste bits
 _SAMPLE = 1 << 17
 
 
