@@ -12,6 +12,7 @@ _EXPORTS = {
     "persistence": ["load", "save"],
     "runs": ["Compressor", "Run", "open"],
     "streams": ["Stream"],
+    "threads": ["set_threads"],
     "tracking": ["StreamingSVD"],
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}

@@ -25,6 +25,7 @@ def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Function
         "error_model": "numpy",
         "fastmath": _REORDER if reorder else False,
         "forceinline": inline,
+        "_nrt": not inline,  # no reference counting, so an inlined helper cannot allocate
     }
 
     def compile_lazily(function: Function) -> Function:

@@ -1,0 +1,86 @@
+"""How many cores to use, and the one pool that uses them.
+
+Kernels release the GIL, so plain threads run them side by side. Numba's own thread pool is never
+started, and BLAS is held to one thread while ours work, so the two never oversubscribe.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any, TypeVar
+
+from thinstream import settings
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 1024
+_VARIABLES = [f"{name}_NUM_THREADS" for name in ("NUMBA", "OMP", "OPENBLAS", "MKL")]
+_chosen: int | None = None
+_in_use = threading.Lock()
+
+
+def count() -> int:
+    """`set_threads`, or else the first of the usual variables that is set, or else the cores."""
+    return _chosen or _default()
+
+
+@cache
+def _default() -> int:
+    for name in _VARIABLES:
+        outermost = os.environ.get(name, "").split(",")[0].strip()
+        if outermost.isdecimal() and int(outermost):
+            return min(int(outermost), MAX_THREADS)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def set_threads(threads: int) -> None:
+    """Use this many threads in this process from now on, in BLAS too."""
+    global _chosen
+    _chosen = settings.whole_number("threads", threads, 1, MAX_THREADS)
+    for name in _VARIABLES[1:]:  # for libraries that are not loaded yet
+        os.environ[name] = str(_chosen)
+    _blas.cache_clear()
+    _blas().limit(limits=_chosen)
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Keyed by process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(threads, "thinstream")
+
+
+def each(job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`[job(item) for item in items]`, on `count()` threads; in turn if the pool is in use.
+
+    Handing over costs about 0.1 ms, so an item should be a millisecond's work or more.
+    """
+    items = list(items)
+    if min(count(), len(items)) < 2 or not _in_use.acquire(blocking=False):
+        return [job(item) for item in items]
+    try:
+        with _blas().limit(limits=max(1, count() // len(items))):
+            futures = [_pool(count(), os.getpid()).submit(job, item) for item in items]
+            try:
+                return [future.result() for future in futures]
+            finally:  # no job outlives the call, even after an error or an interrupt
+                wait([future for future in futures if not future.cancel()])
+    finally:
+        _in_use.release()
+
+
+def spans(size: int, least: int) -> list[slice]:
+    """`range(size)` in equal parts of `least` or more, at most one a thread."""
+    parts = max(1, min(count(), size // least))
+    return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]

@@ -1,0 +1,99 @@
+"""The retained cells: a sparse tensor in hash tables, which grow and shrink."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream.algebra.arrays import Integers
+from thinstream.tracking import kernels
+from thinstream.tracking import layout as at
+
+MAX_CELLS = 2**30  # cell numbers and slots are 32-bit
+_SMALLEST_TABLE = 256
+
+
+def _table_size(count: int) -> int:
+    """A power of two that `count` entries leave less than half full."""
+    return max(_SMALLEST_TABLE, 1 << (2 * (count + at.MAX_ORDER)).bit_length())
+
+
+class Cells:
+    """Owns the tables that `kernels.absorb` fills.
+
+    Cells and slots keep their order of arrival, so no result depends on a table's capacity.
+    """
+
+    def __init__(self, tally: Any, modes: NDArray[np.int64]) -> None:
+        self.tally, self.modes = tally, modes
+        order = len(modes)
+        self.assign([np.empty(0, np.int64)] * order, np.empty((0, order)), np.empty((2, 0)))
+
+    def __len__(self) -> int:
+        return int(self.tally["cells"])
+
+    @property
+    def values(self) -> NDArray[np.float64]:
+        return self.weights[at.VALUE, : len(self)]
+
+    @property
+    def places(self) -> NDArray[np.int32]:
+        """(cells, order) slots."""
+        return self.slots[: len(self)]
+
+    def numbers(self) -> list[NDArray[np.int64]]:
+        """For each mode, the id in each slot."""
+        keys, slots = self.ids[self.ids[:, 0] >= 0].T
+        ends = np.cumsum(self.modes[:, at.SLOTS])
+        starts = ends - self.modes[:, at.SLOTS]
+        ordered = np.empty(len(keys), np.int64)
+        ordered[starts[keys % at.MAX_ORDER] + slots] = keys // at.MAX_ORDER
+        return np.split(ordered, ends[:-1])
+
+    def claim(self, mode: int, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The slots of these ids, new ones included."""
+        if 2 * (self.tally["ids"] + len(numbers)) > len(self.ids):
+            self._index_ids(self.numbers(), len(numbers))
+        return kernels.claim_slots(self.ids, self.modes, self.tally, mode, numbers)
+
+    def make_room(self) -> None:
+        """Enlarge whichever table is full."""
+        if 2 * (self.tally["ids"] + len(self.modes)) > len(self.ids):
+            self._index_ids(self.numbers())
+        if len(self) == len(self.slots):
+            self._index_cells(self.places, self.weights[: at.PENDING, : len(self)])
+
+    def assign(self, numbers: list[Any], places: NDArray[Any], weights: NDArray[Any]) -> None:
+        """Replace the contents: the ids by slot, and each cell's slots, value and movement."""
+        self._index_ids(numbers)
+        self._index_cells(places, weights)
+
+    def keep(self, wanted: NDArray[np.bool_], pinned: list[Integers]) -> list[Integers]:
+        """Drop the other cells, and the slots that no cell uses and are not `pinned`.
+
+        Returns, for each mode, the old slots that remain.
+        """
+        places = self.places.compress(wanted, axis=0)
+        numbers, remaining = self.numbers(), []
+        for mode, column in enumerate(places.T):
+            used = np.zeros(len(numbers[mode]), bool)
+            used[column] = used[pinned[mode]] = True
+            column[:] = (np.cumsum(used) - 1)[column]
+            remaining.append(np.flatnonzero(used))
+            numbers[mode] = numbers[mode][used]
+        self.assign(numbers, places, self.weights[: at.PENDING, : len(self)].compress(wanted, 1))
+        return remaining
+
+    def _index_ids(self, numbers: list[Any], extra: int = 0) -> None:
+        self.ids = np.full((_table_size(sum(map(len, numbers)) + extra), 2), -1)
+        self.tally["ids"] = self.modes[:, at.SLOTS] = 0
+        for mode, ordered in enumerate(numbers):
+            kernels.claim_slots(self.ids, self.modes, self.tally, mode, ordered)
+
+    def _index_cells(self, places: NDArray[Any], weights: NDArray[Any]) -> None:
+        count = self.tally["cells"] = len(places)
+        self.table = np.full(_table_size(count), -1, np.int32)
+        self.slots = np.empty((len(self.table) // 2, len(self.modes)), np.int32)
+        self.weights = np.zeros((3, len(self.slots)))
+        self.slots[:count], self.weights[: at.PENDING, :count] = places, weights
+        kernels.index_cells(self.table, self.slots, count)

@@ -1,0 +1,297 @@
+"""The per-event work of the default rule, over the arrays that `layout` describes."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from thinstream.algebra.arrays import Array
+from thinstream.compiling import kernel
+from thinstream.tracking import layout as at
+from thinstream.tracking.lanes import LANES, add_scaled
+
+# A refresh is due once this share of the squared error might be recoverable. The promise of
+# 1.02 x the best error allows 0.039; the rest is left for the refresh's own shortfall.
+ALLOWANCE = 0.025
+ROUNDING_ALLOWANCE = 5e-13  # of the squared norm
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@kernel(inline=True)
+def _mix(key: int) -> int:
+    product = np.uint64(key) * _GOLDEN
+    return np.int64(((product ^ (product >> np.uint64(32))) * _GOLDEN) >> np.uint64(32))  # type: ignore[return-value]
+
+
+@kernel(inline=True)
+def _probe_id(ids: Array, key: int) -> int:
+    """Where `key` is, or belongs, in the open-addressed table of (key, slot) rows."""
+    mask = len(ids) - 1
+    place = _mix(key) & mask
+    while ids[place, 0] != key and ids[place, 0] >= 0:
+        place = (place + 1) & mask
+    return place
+
+
+@kernel(inline=True)
+def _claim_slot(ids: Array, modes: Array, tally: Any, mode: int, number: int) -> int:
+    key = number * at.MAX_ORDER + mode
+    place = _probe_id(ids, key)
+    if ids[place, 0] < 0:
+        ids[place, 0] = key
+        ids[place, 1] = modes[mode, at.SLOTS]
+        modes[mode, at.SLOTS] += 1
+        modes[mode, at.SIZE] = max(modes[mode, at.SIZE], number + 1)
+        tally.ids += 1
+    return ids[place, 1]
+
+
+@kernel(inline=True)
+def _probe_cell(table: Array, slots: Array, row: int) -> int:
+    """Where the cell with the slots `slots[row]` is, or belongs, in the table of cell numbers."""
+    key = 0
+    for mode in range(slots.shape[1]):
+        key = key * 0x100000001B3 + slots[row, mode]
+    mask = len(table) - 1
+    place = _mix(key) & mask
+    while table[place] >= 0:
+        differs = 0
+        for mode in range(slots.shape[1]):
+            differs |= slots[table[place], mode] ^ slots[row, mode]
+        if not differs:
+            break
+        place = (place + 1) & mask
+    return place
+
+
+@kernel()
+def claim_slots(ids: Array, modes: Array, tally: Any, mode: int, numbers: Array) -> Array:
+    """The slot of each id in `numbers`, giving new ids the next slots. The table has room."""
+    found = np.empty(len(numbers), np.int64)
+    for index in range(len(numbers)):
+        found[index] = _claim_slot(ids, modes, tally, mode, numbers[index])
+    return found
+
+
+@kernel()
+def index_cells(table: Array, slots: Array, count: int) -> None:
+    """Enter the first `count` cells in an empty table."""
+    for cell in range(count):
+        table[_probe_cell(table, slots, cell)] = cell
+
+
+@kernel(inline=True)
+def exponent(tally: Any, time: float) -> float:
+    """log2 of the factor by which a value at `time` is stored."""
+    return tally.shift + (time - tally.origin) * tally.rate if tally.rate else tally.shift
+
+
+@kernel(inline=True)
+def _kronecker(out: Array, modes: Array, rows: Array, slots: Array, cell: int) -> int:
+    """Put the Kronecker product of a cell's factor rows, but the last, in `out[SCRATCH]`.
+
+    Returns its length, or 0 if a row is zero.
+    """
+    for mode in range(len(modes)):
+        if slots[cell, mode] >= modes[mode, at.FITTED]:
+            return 0
+    length = modes[0, at.RANK]
+    start = modes[0, at.OFFSET] + slots[cell, 0] * modes[0, at.STRIDE]
+    for column in range(length):
+        out[at.SCRATCH, np.uint64(column)] = rows[np.uint64(start + column)]
+    for mode in range(1, len(modes) - 1):
+        rank = modes[mode, at.RANK]
+        start = modes[mode, at.OFFSET] + slots[cell, mode] * modes[mode, at.STRIDE]
+        for index in range(length - 1, -1, -1):
+            factor = out[at.SCRATCH, index]
+            for column in range(rank):
+                out[at.SCRATCH, index * rank + column] = factor * rows[start + column]
+        length *= rank
+    return length
+
+
+@kernel(reorder=True)
+def staleness(tally: Any, modes: Array, cores: Array, spectra: Array) -> int:
+    """Sum the core, and say whether other subspaces might now fit much better. O(core).
+
+    With d the norm of the change outside the model, they might if d^2 passes the allowance B,
+    or if j spare directions, lifted by d, would beat the j weakest: (T_j + d)^2 - S_j^2 > B.
+    """
+    rank = modes[-1, at.RANK]
+    width = (rank + LANES - 1) // LANES * LANES
+    for start in range(0, cores.shape[1], width):  # padding picked up spare columns
+        for index in range(start + rank, start + width):
+            cores[at.DELTA, np.uint64(index)] = 0.0
+    inside2 = overlap = drift2 = 0.0
+    for index in range(cores.shape[1]):
+        base, delta = cores[at.BASE, index], cores[at.DELTA, index]
+        cores[at.CURRENT, index] = base + delta
+        inside2 += delta * delta
+        overlap += base * delta
+        drift = base + delta - cores[at.ANCHOR, index]
+        drift2 += drift * drift
+    tally.gained2 = 2 * overlap + inside2
+
+    # A core that has moved this far has lost digits and its diagonal form, which fixes signs.
+    if math.sqrt(inside2) + tally.dense_inside > 0.5 * math.sqrt(tally.norm2):
+        return at.STALE
+    outside = math.sqrt(max(tally.moved2 - inside2, 0.0)) + tally.dense_outside
+    error2 = tally.error2 + tally.growth2 - tally.gained2
+    if tally.has_dense:  # its overlap with the change is unknown, so take a lower bound
+        error2 = max(math.sqrt(tally.error2) - outside, 0.0) ** 2
+    allowed = ALLOWANCE * max(error2, 0.0) + ROUNDING_ALLOWANCE * tally.norm2
+    if outside * outside > allowed:
+        return at.STALE
+    drift = math.sqrt(drift2)
+    for mode in range(len(spectra)):
+        for j in range(modes[mode, at.RANK]):
+            lifted = spectra[mode, at.SPARE, j] + outside
+            weakest = max(spectra[mode, at.WEAKEST, j] - drift, 0.0)
+            if lifted * lifted - weakest * weakest > allowed:
+                return at.DOUBTFUL
+    return at.FRESH
+
+
+@kernel()
+def _inspect(coords: Array, values: Array, times: Array, tally: Any, order: int) -> int:
+    """Check a batch before anything changes, and note its latest time and largest value."""
+    if coords.shape[1] != order:
+        return at.INVALID
+    bits = 0
+    flat = coords.reshape(-1)
+    for index in range(len(flat)):
+        bits |= flat[index]
+    if not 0 <= bits <= at.MAX_ID:
+        return at.INVALID
+    peak, signed = (0.0 if len(values) else 1.0), False
+    for value in values:
+        if not abs(value) <= at.MAX_VALUE:
+            return at.INVALID
+        peak, signed = max(peak, abs(value)), signed or value < 0
+    latest = -math.inf if len(times) else (tally.now if tally.now > -math.inf else 0) + len(coords)
+    for time in times:
+        if not math.isfinite(time):
+            return at.INVALID
+        latest = max(latest, time)
+    tally.latest, tally.peak, tally.signed = latest, peak, tally.signed | signed
+    if peak > 0:
+        level = math.log2(peak) + exponent(tally, latest)
+        if level > at.MAX_LEVEL or (level < -at.MAX_LEVEL and tally.norm2 + tally.moved2 == 0):
+            return at.RESCALE
+    return at.FRESH
+
+
+@kernel()
+def absorb(
+    coords: Array,
+    values: Array,
+    times: Array,
+    tally: Any,
+    modes: Array,
+    ids: Array,
+    table: Array,
+    slots: Array,
+    weights: Array,
+    rows: Array,
+    cores: Array,
+    spectra: Array,
+) -> int:
+    """Add events to the cells and to the core, so that C = A x U' in every mode stays exact.
+
+    Empty `values` are ones and empty `times` are ticks. O(1) an event, and O(core) for each
+    distinct cell.
+    """
+    order, count = len(modes), len(coords)
+    tally.done = 0
+    status = _inspect(coords, values, times, tally, order)
+    if status != at.FRESH:
+        return status
+
+    touched = np.empty(count, np.int32)
+    distinct = 0
+    now, first_tick = tally.now, tally.latest - count + 1
+    root, root_time = 0.0, math.nan  # a square root, as the factor itself can overflow
+    for event in range(count):
+        new = tally.cells
+        if new == len(slots) or 2 * (tally.ids + order) > len(ids):
+            status = at.FULL
+            break
+        tally.done += 1
+        time = times[event] if len(times) else first_tick + event
+        now = max(now, time)
+        for mode in range(order):
+            slots[new, mode] = _claim_slot(ids, modes, tally, mode, coords[event, mode])
+        value = values[event] if len(values) else 1.0
+        if value == 0:
+            continue
+        if tally.rate or tally.shift:
+            if time != root_time:
+                root, root_time = 2.0 ** (exponent(tally, time) / 2), time
+            value = value * root * root
+        place = _probe_cell(table, slots, new)
+        if table[place] < 0:
+            table[place] = new
+            tally.cells += 1
+        cell = table[place]
+        touched[distinct] = cell
+        distinct += weights[at.PENDING, cell] == 0
+        weights[at.PENDING, cell] += value
+    tally.now = now
+
+    last = order - 1
+    width = (modes[last, at.RANK] + LANES - 1) // LANES * LANES
+    growth2 = moved2 = 0.0
+    for index in range(distinct):
+        cell = touched[index]
+        value = weights[at.PENDING, cell]
+        growth2 += value * (2 * weights[at.VALUE, cell] + value)
+        moved2 += value * (2 * weights[at.MOVED, cell] + value)
+        weights[at.VALUE, cell] += value
+        weights[at.MOVED, cell] += value
+        weights[at.PENDING, cell] = 0.0
+        start = modes[last, at.OFFSET] + slots[cell, last] * modes[last, at.STRIDE]
+        length = _kronecker(cores, modes, rows, slots, cell)
+        for lane in range(0, width, LANES):
+            to = at.DELTA * cores.shape[1] + lane
+            for fibre in range(length):
+                scale = value * cores[at.SCRATCH, fibre]
+                add_scaled(cores, to + fibre * width, scale, rows, start + lane)
+    tally.growth2 += growth2
+    tally.moved2 += moved2
+    return max(status, staleness(tally, modes, cores, spectra))
+
+
+@kernel(reorder=True)
+def evaluate(
+    coords: Array, out: Array, tally: Any, modes: Array, ids: Array, rows: Array, cores: Array
+) -> bool:
+    """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
+    order = len(modes)
+    if coords.shape[1] != order:
+        return False
+    rank = modes[-1, at.RANK]
+    width = (rank + LANES - 1) // LANES * LANES
+    slots = np.empty((1, order), np.int64)
+    work = np.empty((at.SCRATCH + 1, cores.shape[1]))  # private, so that threads may read at once
+    unit = 2.0 ** min(-exponent(tally, tally.now), 1000.0)
+    for event in range(len(coords)):
+        for mode in range(order):
+            number = coords[event, mode]
+            if not 0 <= number <= at.MAX_ID:
+                return False
+            place = _probe_id(ids, number * at.MAX_ORDER + mode)
+            slots[0, mode] = ids[place, 1] if ids[place, 0] >= 0 else modes[mode, at.FITTED]
+        length = _kronecker(work, modes, rows, slots, 0)
+        total = 0.0
+        if length:
+            for lane in range(0, width, LANES):
+                for column in range(LANES):
+                    work[0, np.uint64(lane + column)] = 0.0
+                start = at.CURRENT * cores.shape[1] + lane
+                for fibre in range(length):
+                    add_scaled(work, lane, work[at.SCRATCH, fibre], cores, start + fibre * width)
+            start = modes[-1, at.OFFSET] + slots[0, order - 1] * modes[-1, at.STRIDE]
+            for column in range(rank):
+                total += work[0, column] * rows[np.uint64(start + column)]
+        out[event] = total * unit
+    return True

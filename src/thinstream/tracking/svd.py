@@ -1,0 +1,46 @@
+"""The truncated SVD of a matrix under updates."""
+
+import numpy as np
+
+from thinstream import settings
+from thinstream.algebra.results import SVD
+from thinstream.tracking.model import MAX_RANK, TrackedModel
+
+
+class StreamingSVD(TrackedModel):
+    """Keeps the leading `rank` singular triplets of the sum of all updates.
+
+    It starts empty and grows with new ids. After every update its error is within 2% of the best
+    that this rank allows. An update at time t weighs `2 ** (-(now - t) / half_life)`.
+
+    The data is retained within `memory`, which is what makes `error` exact. Past that budget the
+    smallest cells are dropped, and `error` becomes an upper bound. With `device="cuda"`, large
+    refreshes run on a GPU.
+
+    An event costs O(rank^2), and now and then a refresh of O(cells x rank + ids x rank^2).
+
+    >>> import thinstream as ts
+    >>> svd = ts.StreamingSVD(rank=1).update(ts.Events([[0, 0], [1, 1]], [4, 3]))
+    >>> svd.result().s.round(6), round(svd.error, 6)
+    (array([4.]), 0.6)
+    """
+
+    def __init__(
+        self,
+        rank: int = 10,
+        half_life: float | None = None,
+        *,
+        memory: int | str = "1GB",
+        device: str = "cpu",
+    ) -> None:
+        rank = settings.whole_number("rank", rank, 1, MAX_RANK)
+        super().__init__((rank, rank), half_life, memory, device)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[0]
+
+    def result(self) -> SVD:
+        """`U, s, Vt`, with `min(rank, *shape)` components; row i of U belongs to id i."""
+        core, (left, right) = self._tucker()
+        return SVD(left, np.diagonal(core).copy(), right.T)
