@@ -97,8 +97,9 @@ def test_huber_ignores_outliers(planted, feed, rng):
     assert scores["gaussian"] < 0.8 < 0.98 < scores["huber"]
 
 
-def test_a_steady_stream_is_within_two_percent_of_the_static_deviance(planted, feed):
-    data, _ = planted("poisson", (30, 20, 10, 150), rank=6, scale=0.05)
+@pytest.mark.parametrize("scale", [0.05, 500])
+def test_a_steady_stream_is_within_two_percent_of_the_static_deviance(scale, planted, feed):
+    data, _ = planted("poisson", (30, 20, 10, 150), rank=6, scale=scale)
     saturated = (data - data * np.log(np.maximum(data, 1))).sum()
     streamed = total("poisson", data, feed(ts.StreamingCP(6), data).result()) - saturated
     assert streamed < 1.02 * (total("poisson", data, ts.static_gcp(data, 6)) - saturated)

@@ -40,14 +40,15 @@ CASES = [
 
 @pytest.mark.parametrize(("loss", "settings"), CASES)
 def test_streams_match_the_cpu(loss, settings, planted, elsewhere, rng):
-    data, _ = planted(loss, (12, 10, 8, 7))
+    data, truth = planted(loss, (12, 10, 8, 3))
+    init = ts.CP(truth.weights, [truth.factors[0][:11], *truth.factors[1:]])
     mask = rng.random(data.shape[:-1]) < 0.1
 
     def run(**options):
         solver = ts.Adam(samples=300, epochs=2, steps=3, **settings)
-        model = ts.StreamingCP(3, loss, solver=solver, warmup=4, **options)
-        for t in range(7):  # the last slices bring a mask, and new ids
-            model.update(data[: 12 if t == 6 else 11, ..., t], mask[:11] if t == 5 else None)
+        model = ts.StreamingCP(3, loss, solver=solver, init=init, **options)
+        for t in range(3):  # later slices bring a mask, and new ids
+            model.update(data[: 12 if t == 2 else 11, ..., t], mask[:11] if t == 1 else None)
         return model
 
     expected, found = run(), run(**elsewhere())

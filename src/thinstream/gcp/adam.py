@@ -103,7 +103,7 @@ class _Descent:
         tol: float = 0.0,
         pace: float = 1.0,
     ) -> None:
-        """Run epochs. One that raises the objective on a fixed sample is undone, and the rate cut."""
+        """Run epochs. One that raises a fixed sample's objective is undone, and the rate cut."""
         options, xp = self.options, namespace(self.a)
         sizes, value_sizes = self._sample_sizes(sampler)
         (check,) = sampler.draw(value_sizes, 1, _seed(rng))
@@ -172,7 +172,7 @@ class _Descent:
         model.engine.step(self.a, gradient, self.moments, self.rates, scale, lower, floor)
 
     def _objective(self, check: Sample, eps: float, history: History | None) -> float:
-        """sum_i f(x_i, m_i) + history + mu sum_k ||A_k||^2, or NaN if the factors are not finite."""
+        """sum_i f(x_i, m_i) + history + mu sum_k ||A_k||^2, or NaN if that is not finite."""
         value = sampled_loss(self.loss, eps, check, self.model.values(check))
         value = value + self.options.regularization * namespace(self.a).sum(self.a * self.a)
         if history:
@@ -209,7 +209,7 @@ class Sampled(Solver):
         self.engine = engine_for(problem.device)
         spatial, self.scale = unit_columns(factors[:-1])
         rows = factors[-1] * self.scale
-        self._build([*spatial, rows[[rows.any(axis=1).nonzero()[0].max(initial=0)]]])
+        self._build([*spatial, rows[[np.flatnonzero(rows.any(axis=1)).max(initial=0)]]])
         self.window = Window(self.options, self.model.rows.shape[1], problem.seed)
         for row in rows:
             self.window.add(row)

@@ -10,10 +10,14 @@ import numpy as np
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.gcp import kernels
 from thinstream.gcp.factors import Factors, Stacked, expand, product, shape_of, weights_in_time
-from thinstream.gcp.kernels import FLOOR, TINY
+from thinstream.gcp.kernels import TINY
 from thinstream.gcp.lanes import padded_zeros
 from thinstream.gcp.solver import Effort, Problem, Solver, converge
 from thinstream.gcp.tensors import Shape, Sparse, Tensor, compact
+
+# The share of each column that is spread evenly over its mode. Without it, an id that a component
+# has not met would keep a rate of zero for ever. Large counts are precise, and get a smaller share.
+_FLOOR, _LEAST_FLOOR = 1e-3, 1e-6
 
 
 class Counts(Solver):
@@ -31,13 +35,13 @@ class Counts(Solver):
         self.gain = np.ones(
             1
         )  # decay is lazy: new counts are inflated, where old ones would shrink
+        self.floor = np.full(1, _FLOOR)
         self.products = padded_zeros(0, problem.rank)
         self.grow(self.counts.shape)
 
     def grow(self, shape: Shape) -> None:
         self.shape, self.counts = shape, self.counts.grown(shape)
-        self.smoothing = padded_zeros(len(shape) + 1, self.counts.rank)
-        self.smoothing[:-1, : self.counts.rank] = FLOOR / np.array(shape)[:, np.newaxis]
+        self.sizes = np.array(shape, np.int64)
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         _, values, coords, missing = x.sparse()
@@ -48,21 +52,23 @@ class Counts(Solver):
             self.products = padded_zeros(len(coords) * 5 // 4, counts.rank)
         self.gain[0] = gain = self.gain.item() / decay
         y, row = np.empty(len(coords)), np.empty(counts.rank)
-        state = counts.rows, counts.starts, self.totals, self.smoothing, gain
+        state = counts.rows, counts.starts, self.totals, self.sizes, self.floor.item(), gain
         kernels.absorb(*state, coords, values, self.odds, self.products, y, row)
         if gain > 1e100:
             counts.rows /= gain
             self.totals /= gain
             self.gain[0] = 1
+        mass = sum(row.tolist())
+        self.floor[0] = max(_FLOOR * min(len(values) / mass, 1), _LEAST_FLOOR)
         deviance = values.dot(np.log(y[: len(values)]))
-        return row, deviance / min(len(values), sum(row.tolist()))
+        return row, deviance / min(len(values), mass)
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
-        scale = (1 - FLOOR) / (self.totals + TINY)
-        return self.counts.views()[mode][ids] * scale + FLOOR / self.shape[mode]
+        scale = (1 - self.floor) / (self.totals + TINY)
+        return self.counts.views()[mode][ids] * scale + self.floor / self.shape[mode]
 
     def arrays(self) -> list[Array]:
-        return [*self.counts.views(), self.totals, self.gain]
+        return [*self.counts.views(), self.totals, self.gain, self.floor]
 
     @staticmethod
     def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
@@ -74,12 +80,12 @@ class Counts(Solver):
             rng = np.random.default_rng(problem.seed)
             spare = rank // 2 + 2
             factors = _random_start(x, rank + spare, rng)
-            for share, keep in ((3, rank + spare // 2), (10, rank)):
-                rough = Effort(effort.sweeps // share + 1, 10 * effort.tol)
+            for share, keep in ((8, rank + spare // 2), (25, rank)):
+                rough = Effort(effort.sweeps // share + 5, 10 * effort.tol)
                 factors = _merge(_maximise(x, odds, factors, rough), keep)
         else:
             factors = [factor[ids] for factor, ids in zip(start, used, strict=True)]
-        factors = [a + (FLOOR * a.mean() + TINY) for a in weights_in_time(factors, True)]
+        factors = [a + (_FLOOR * a.mean() + TINY) for a in weights_in_time(factors, True)]
         return expand(_maximise(x, odds, factors, effort), used, tensor.shape)
 
 

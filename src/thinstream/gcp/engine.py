@@ -1,6 +1,7 @@
 """The few operations of the sampled solver that need a kernel, on the CPU.
 
-array_engine.py has the same for other array libraries. All else in that solver is written once, against the array API.
+array_engine.py has the same for other array libraries. All else in that solver is written once,
+against the array API.
 """
 
 from typing import Any

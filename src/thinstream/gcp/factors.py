@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from thinstream.gcp import kernels
 from thinstream.gcp.lanes import padded_zeros
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
-Factors = list[Floats]
+Factors = list[NDArray[Any]]
 
 
 class Stacked:
@@ -38,6 +39,14 @@ class Stacked:
     def fill(self, factors: Sequence[Floats]) -> None:
         for view, factor in zip(self.views(), factors, strict=True):
             view[: len(factor)] = factor
+
+    def take(self, mode: int, ids: Integers) -> Floats:
+        part = np.empty((len(ids), self.rank))
+        kernels.copy_rows(self.rows, self.starts[mode], ids, part, False)
+        return part
+
+    def put(self, mode: int, ids: Integers, part: Floats) -> None:
+        kernels.copy_rows(self.rows, self.starts[mode], ids, part, True)
 
     def grown(self, shape: Shape) -> "Stacked":
         """With zero rows added to reach `shape`, at an amortised cost per added row."""

@@ -10,14 +10,25 @@ from thinstream.algebra.arrays import Floats, Integers
 from thinstream.compiling import kernel
 from thinstream.gcp.lanes import WIDTH, load, prefetch, spread, store, total
 
-_AHEAD = 16  # cells between asking for a row and using it
+_AHEAD = 32  # cells between asking for a row and using it
 _BLOCK = 128  # cells whose products stay in the first-level cache between two passes
-_STEPS = 25
+_STEPS = 40
 _ENOUGH = 2e-3  # the loss per nonzero that a temporal step must gain to earn another
-# The share of each column that is spread evenly over its mode. Without it, an id that a component
-# has not met would keep a rate of zero for ever.
-FLOOR = 1e-3
 TINY = 1e-250  # keeps a quotient finite where the model is zero
+
+
+@kernel()
+def copy_rows(rows: Floats, start: int, ids: Integers, part: Floats, back: bool) -> None:
+    """part = rows[start + ids], or the reverse if `back`, without waiting on each row in turn."""
+    for e in range(len(ids)):
+        for r in range(0, rows.shape[1], WIDTH):
+            prefetch(rows, start + ids[min(e + _AHEAD, len(ids) - 1)], r)
+        i = start + ids[e]
+        for r in range(part.shape[1]):
+            if back:
+                rows[i, r] = part[e, r]
+            else:
+                part[e, r] = rows[i, r]
 
 
 @kernel()
@@ -141,7 +152,8 @@ def absorb(
     counts: Floats,
     starts: Integers,
     totals: Floats,
-    smoothing: Floats,
+    sizes: Integers,
+    floor: float,
     gain: float,
     coords: Integers,
     x: Floats,
@@ -153,17 +165,19 @@ def absorb(
     """Solve a slice's temporal `row` by multiplicative steps, and add `gain` times its counts.
 
     Every mode of `counts` has the column sums `totals`, before and after. Factor k is
-    `(1 - FLOOR) counts_k / totals + smoothing[k]`. Cells past the end of `x` are missing. `y`
-    receives x / m; `products` and the last row of `smoothing` are scratch.
+    `(1 - floor) counts_k / totals + floor / sizes[k]`. Cells past the end of `x` are missing.
+    `y` receives x / m, and `products` is scratch.
     O(n (order + steps) rank).
     """
     rank, width, seen = len(row), counts.shape[1], len(x)
     s = np.zeros((3, width))  # the row, its sums, and the share of each component that is observed
-    mass = 0.0
+    smoothing, mass = np.zeros((len(sizes) + 1, width)), 0.0
     for r in range(rank):
         mass += totals[r]
     for r in range(rank):
-        smoothing[-1, r] = (1 - FLOOR) / (totals[r] + TINY)
+        for k in range(len(sizes)):
+            smoothing[k, r] = floor / sizes[k]
+        smoothing[-1, r] = (1 - floor) / (totals[r] + TINY)
         s[0, r], s[2, r] = totals[r] / mass + 0.01 / rank, 1.0
     _smoothed_products(counts, starts, coords, smoothing, products)
     for e in range(seen, len(coords)):
@@ -186,9 +200,11 @@ def absorb(
     for r in range(rank):
         s[0, r], s[1, r] = gain * s[0, r], gain * row[r]
         totals[r] += gain * row[r]
-    for e in range(len(coords)):
+    for e in range(len(coords) - 1, -1, -1):  # backwards: the latest rows are still in the cache
+        ahead = max(e - _AHEAD, 0)
         for r in range(0, width, WIDTH):
             share = spread(y[e]) * load(products, e, r) * load(s, 0 if e < seen else 1, r)
             for k in range(coords.shape[1]):
+                prefetch(counts, starts[k] + coords[ahead, k], r)
                 i = starts[k] + coords[e, k]
                 store(counts, i, r, load(counts, i, r) + share)

@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 
 from thinstream.algebra.arrays import Floats
 
 WIDTH = 8
 _VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
 _INT = ir.IntType(32)
+intrinsic: Any = extending.intrinsic  # callers do not pass the typing context that it declares
 
 
 def padded_zeros(rows: int, rank: int) -> Floats:

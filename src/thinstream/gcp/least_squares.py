@@ -42,7 +42,7 @@ class LeastSquares(Solver):
         rows = factors[-1] * self.scale
         past = rows.T @ rows
         self.q = [past * product(self.grams, skip=k) for k in range(len(self.shape))]
-        self.p = [a @ q for a, q in zip(self.spatial, self.q, strict=True)]
+        self.p: Factors = [a @ q for a, q in zip(self.spatial, self.q, strict=True)]
 
     def grow(self, shape: Shape) -> None:
         self.spatial = list(map(extended, self.spatial, shape))
@@ -80,7 +80,7 @@ class LeastSquares(Solver):
         dense = tensor.dense()
         if start is None and not nonnegative and not len(dense.missing):
             start = _compressed_fit(dense, problem.rank, effort, rng)
-            effort = effort._replace(sweeps=effort.sweeps // 20 + 1)
+            effort = effort._replace(sweeps=effort.sweeps // 50 + 1)
         start = start or _first_fit(dense, problem.rank, effort, nonnegative, rng)
         return _alternate(dense, start, effort, nonnegative)
 
@@ -108,14 +108,14 @@ class SparseLeastSquares(Solver):
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         x, used = compact(x.sparse())
         inverses = [_inverse(q, self._RIDGE) for q in self.q]
-        p = [whole[ids] for whole, ids in zip(self.p.views(), used, strict=True)]
+        p = [self.p.take(k, ids) for k, ids in enumerate(used)]
         spatial = list(map(np.matmul, p, inverses))
         grams = [w @ square @ w for w, square in zip(inverses, self.squares, strict=True)]
         row, misfit, x, pulled = _temporal_row(x, spatial, grams, False)
         self.gain /= decay
-        for k, whole in enumerate(self.p.views()):
+        for k, ids in enumerate(used):
             new = p[k] + (mttkrp(x, spatial, k) if k else pulled) * (self.gain * row)
-            whole[used[k]] = new
+            self.p.put(k, ids, new)
             self.squares[k] += new.T @ new - p[k].T @ p[k]
             self.q[k] += self.gain * np.outer(row, row) * product(grams, skip=k)
             inverse = _inverse(self.q[k], self._RIDGE)
@@ -157,7 +157,7 @@ def _solve(p: Floats, q: Floats, start: Floats, nonnegative: bool, rounds: int =
 def _temporal_row(
     x: Tensor, spatial: Factors, grams: Factors, nonnegative: bool
 ) -> tuple[Floats, float, Tensor, Floats]:
-    """The best row for the observed cells; its misfit; `x` completed by the model; its MTTKRP in mode 0."""
+    """The best row, its misfit, `x` with the model in its missing cells, and its first MTTKRP."""
     pulled, gram = mttkrp(x, spatial, 0), product(grams)
     target = np.einsum("ir,ir->r", pulled, spatial[0])[np.newaxis]
     if len(x.missing):
@@ -209,7 +209,8 @@ def _alternate(
         factors[-1] *= fitted / size if fitted > 0 else math.sqrt(squared_norm / (size + TINY))
 
     def sweep(factors: Factors) -> tuple[Factors, float]:
-        factors, guesses = list(factors), np.empty(0)
+        factors = list(factors)
+        guesses: Floats = np.empty(0)
         if len(x.missing):
             guesses = values_at(factors, x.missing)
         whole = _completed(x, guesses) if len(guesses) else x
@@ -235,6 +236,6 @@ def _compressed_fit(x: Dense, rank: int, effort: Effort, rng: np.random.Generato
             basis = np.linalg.qr(matrix @ np.linalg.qr(matrix.T @ basis)[0])[0]
         bases.append(basis if len(matrix) > rank + 4 else np.eye(len(matrix)))
         core = mode_dot(core, bases[-1].T, k)
-    small, effort = Dense(core.shape, core, x.missing), effort._replace(sweeps=4 * effort.sweeps)
+    small, effort = Dense(core.shape, core, x.missing), effort._replace(sweeps=2 * effort.sweeps)
     start = _first_fit(small, rank, effort, False, rng)
     return list(map(np.matmul, bases, _alternate(small, start, effort, False)))

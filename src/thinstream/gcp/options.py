@@ -72,7 +72,8 @@ class Adam:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Adam":
-        return cls(**state | {"temporal": state["temporal"] and cls.from_state(state["temporal"])})
+        temporal: Any = state["temporal"] and cls.from_state(state["temporal"])
+        return cls(**state | {"temporal": temporal})
 
 
 def _require_one_of(name: str, value: str, known: tuple[str, ...]) -> None:

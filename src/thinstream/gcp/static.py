@@ -60,7 +60,7 @@ def static_gcp(
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
-    kind = choose(problem, x.shape, np.count_nonzero(x.values))
+    kind = choose(problem, x.shape, tensors.nnz(x))
     return canonical(kind.fit(problem, x, start, effort), single)
 
 

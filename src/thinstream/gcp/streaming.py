@@ -1,7 +1,7 @@
 """`StreamingCP`: generalized CP of a tensor that arrives one time slice after another."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from thinstream.gcp.timeline import Timeline
 from thinstream.settings import positive_number, whole_number
 
 HALF_LIFE = 64.0
-_WARM_UP = Effort(sweeps=100, tol=1e-4)
+_WARM_UP = Effort(sweeps=300, tol=1e-4)
 _LEAST_KEPT = 1e-3  # however long a gap, the old model remains as the start for the new one
 _SOLVERS: dict[str, type[Solver]] = {
     kind.name: kind for kind in (Counts, LeastSquares, SparseLeastSquares, Multiplicative, Sampled)
@@ -126,7 +126,8 @@ class StreamingCP:
         return True
 
     def __repr__(self) -> str:
-        return f"<StreamingCP: rank {self.rank}, {self.loss.name}, {len(self):,} slices of {self.shape}>"
+        slices = f"{len(self):,} slices of shape {self.shape}"
+        return f"<StreamingCP: rank {self.rank}, {self.loss.name}, {slices}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy and pickle through the state, since a solver's arrays are views of each other."""
@@ -168,7 +169,7 @@ class StreamingCP:
         timed = cells.shape[1] == order + 1
         if order:
             require_ids(cells, order + timed)
-        values = np.zeros(len(cells), np.float32 if self._single else np.float64)
+        values: Any = np.zeros(len(cells), np.float32 if self._single else np.float64)
         if not (order and len(cells) and len(self)):
             return values
         numbers = cells[:, -1] if timed else np.full(len(cells), len(self) - 1)
@@ -223,18 +224,13 @@ class StreamingCP:
     def _hold(self, x: Tensor) -> None:
         """Add a slice to the warm-up, and start the solver once there are enough."""
         held = self._held | {len(self): tensors.own(x)}
-        stored = sum(each.values.size for each in held.values())
-        enough = (
-            len(held) >= self._warmup
-            if self._warmup
-            else _enough(len(held), stored, self.rank, len(x.shape))
-        )
+        enough = len(held) >= self._warmup if self._warmup else _enough(held.values(), self.rank)
         factors = self._fit(list(held.values()), x.shape) if enough else None
         self._time.append(0.0)
         self._held, self._preview, self._idle = held, None, 0
         if factors is not None:
             self._place(factors[-1], self._time.rows)
-            self._nnz = sum(np.count_nonzero(each.values) for each in held.values()) / len(held)
+            self._nnz = sum(map(tensors.nnz, held.values())) / len(held)
             self._begin(factors)
 
     def _begin(self, factors: Factors) -> Solver:
@@ -287,7 +283,7 @@ class StreamingCP:
         """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
         whole = tensors.stack([tensors.widen(x, shape, self.loss) for x in held])
         problem = replace(self._problem, adam=None)
-        kind = choose(problem, whole.shape, np.count_nonzero(whole.values))
+        kind = choose(problem, whole.shape, tensors.nnz(whole))
         return kind.fit(problem, whole, None, _WARM_UP)
 
     def _place(self, fitted: Floats, time: Floats) -> None:
@@ -297,7 +293,7 @@ class StreamingCP:
 
     def _solver_for(self, x: Tensor) -> Solver:
         """The solver, made ready for `x`. Modes that have grown can call for another kind."""
-        solver, nnz = self._solver, max(np.count_nonzero(x.values), self._nnz)
+        solver, nnz = self._solver, max(tensors.nnz(x), self._nnz)
         if solver is not None:
             kind = choose(self._problem, x.shape, nnz)
             if kind is type(solver) or kind in (LeastSquares, Multiplicative):
@@ -396,16 +392,15 @@ class StreamingCP:
             target[...] = beside(target, saved)
 
 
-def _enough(slices: int, values: int, rank: int, order: int) -> bool:
+def _enough(held: Collection[Tensor], rank: int) -> bool:
     """The warm-up takes 10 slices; more if they are thin for the rank, fewer if they are huge.
 
     Matrices need more, since time is one of only three modes that tell their components apart.
     """
-    usual = (
-        ((10, 500 * rank), (20, 200 * rank)) if order > 2 else ((10, 3000 * rank), (24, 200 * rank))
-    )
-    needs = ((3, 50_000_000), *usual, (200, 0))
-    return any(slices >= least and values >= size for least, size in needs)
+    values, order = sum(x.values.size for x in held), len(next(iter(held)).shape)
+    ample, longer = (500, 20) if order > 2 else (3000, 24)
+    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank), (200, 0))
+    return any(len(held) >= slices and values >= size for slices, size in needs)
 
 
 def _solver_state(solver: Solver) -> dict[str, Any]:

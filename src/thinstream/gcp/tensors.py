@@ -132,8 +132,12 @@ def compact(tensor: Sparse) -> tuple[Sparse, list[Integers]]:
     return Sparse(tuple(map(len, used)), tensor.values, coords[:count], coords[count:]), used
 
 
+def nnz(tensor: Tensor) -> int:
+    return int(np.count_nonzero(tensor.values))
+
+
 def density(tensor: Tensor) -> float:
-    return np.count_nonzero(tensor.values) / max(math.prod(tensor.shape) - len(tensor.missing), 1)
+    return nnz(tensor) / max(math.prod(tensor.shape) - len(tensor.missing), 1)
 
 
 def _read_array(data: Any, mask: Any, shape: Shape | None) -> tuple[Tensor, bool]:
@@ -147,7 +151,7 @@ def _read_array(data: Any, mask: Any, shape: Shape | None) -> tuple[Tensor, bool
     array = as_floats("the data", data)
     _require_order(array.ndim, shape)
     values = array.astype(np.float64, copy=bool(masks))
-    missing = np.empty((0, array.ndim), np.int64)
+    missing: Integers = np.empty((0, array.ndim), np.int64)
     if masks:
         hidden = np.zeros(array.shape, bool)
         for each in masks:
@@ -170,7 +174,7 @@ def _read_events(
     lowest, distinct = cells.survey(coords, sizes)
     if lowest < 0:
         require_ids(coords, coords.shape[1])
-    missing = coords[:0]
+    missing: Integers = coords[:0]
     if mask is not None:
         missing = _read_mask(mask, tuple(sizes.tolist()), stated is not None)
         cells.survey(missing, sizes)
