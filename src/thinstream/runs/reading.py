@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from thinstream.archive import log
 from thinstream.errors import ArchiveError, InputError
 from thinstream.formats.fields import conventions
-from thinstream.formats.fields.layout import Box, Variable, box_shape
+from thinstream.formats.fields.layout import BLOCK_BYTES, Box, Variable, box_shape
 from thinstream.runs.contents import Contents, Segment
 from thinstream.runs.gaps import Gaps, read_sides
 from thinstream.runs.selecting import select
@@ -245,8 +245,9 @@ class RunVariable:
 def _stacked(parts: list[Iterator[NDArray[Any]]], axis: int) -> Iterator[NDArray[Any]]:
     """Blocks of all parts together; the parts' own blocks may differ in length."""
     pending = [next(part) for part in parts]
+    most = max(1, BLOCK_BYTES // (len(parts) * pending[0][0].nbytes))
     while len(pending[0]):
-        count = min(map(len, pending))
+        count = min(most, *map(len, pending))
         yield np.stack([block[:count] for block in pending], axis)
         pending = [
             block[count:] if len(block) > count else next(part, block[:0])

@@ -5,10 +5,11 @@ import json
 import os
 import secrets
 import shutil
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -27,6 +28,7 @@ Progress = Callable[[int], None]
 Convert = Callable[[NDArray[Any]], NDArray[Any]]
 
 _CHUNK_BYTES = 2_000_000
+_CACHED_BYTES = 64_000_000
 _TIME_UNITS = {"D": "days", "h": "hours", "m": "minutes", "s": "seconds", "ms": "milliseconds"}
 _TIME_UNITS |= {"us": "microseconds", "ns": "nanoseconds"}
 
@@ -36,15 +38,30 @@ def write(fields: Fields, path: Path, progress: Progress = lambda _: None) -> No
     writers = {".nc": _netcdf, ".nc4": _netcdf, ".zarr": _zarr, ".npy": _npy, ".npz": _npz}
     if path.suffix.lower() not in writers:
         raise InputError(f"{path} must end in .nc, .zarr, .npy or .npz")
-    done = 0
+    writer, done = writers[path.suffix.lower()], 0
 
     def read(name: str, times: slice) -> NDArray[Any]:
         nonlocal done
+        if done > _CACHED_BYTES:
+            _uncache(temporary)
         values = fields.read(name, times)
         progress(done := done + values.nbytes)
         return values
 
-    writers[path.suffix.lower()](replace(fields, read=read), path)
+    with _replacing_store(path) if writer is _zarr else replacing(path) as temporary:
+        writer(replace(fields, read=read), temporary)
+
+
+def _uncache(path: Path) -> None:
+    """Start writing the file out, and give back the cache of what is written.
+
+    Reusing those pages is several times faster than filling the machine's memory with new ones.
+    """
+    if sys.platform == "linux":
+        descriptor = os.open(path, os.O_RDONLY)
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
 
 
 def _time_first(fields: Fields, name: str) -> Iterator[tuple[slice, NDArray[Any]]]:
@@ -55,12 +72,12 @@ def _time_first(fields: Fields, name: str) -> Iterator[tuple[slice, NDArray[Any]
 
 def _npy(fields: Fields, path: Path) -> None:
     (name,) = fields.variables
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with path.open("wb") as file:
         _write_array(fields, name, file)
 
 
 def _npz(fields: Fields, path: Path) -> None:
-    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name in fields.variables:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 _write_array(fields, name, member)
@@ -146,10 +163,7 @@ def _netcdf(fields: Fields, path: Path) -> None:
     import netCDF4
 
     try:
-        with (
-            replacing(path) as temporary,
-            netCDF4.Dataset(temporary, "w", auto_complex=True) as file,
-        ):
+        with netCDF4.Dataset(path, "w", auto_complex=True) as file:
             file.set_fill_off()
             for name in fields.variables:
                 _netcdf_variable(fields, name, file)
@@ -207,8 +221,8 @@ def _zarr(fields: Fields, path: Path) -> None:
             else encode_zarr_attr_value(value)
         )
 
-    with _replacing_store(path) as folder, warnings.catch_warnings(action="ignore"):
-        root = zarr.open_group(folder, mode="w", zarr_format=3)
+    with warnings.catch_warnings(action="ignore"):
+        root = zarr.open_group(path, mode="w", zarr_format=3)
         for name in fields.variables:
             variable, convert = _portable(fields.variables[name], name)
             span, chunks = _chunks(variable, fields.length)
@@ -227,7 +241,7 @@ def _zarr(fields: Fields, path: Path) -> None:
         for key, value in fields.attrs.items():
             group, _, last = key.rpartition("/")
             (root.require_group(group) if group else root).attrs[last] = plain(value)
-        zarr.consolidate_metadata(folder)
+        zarr.consolidate_metadata(path)
 
 
 @contextmanager
