@@ -227,3 +227,19 @@ def test_a_short_or_later_segment_is_refused():
             decode(data[:length], (6, 10, 12), "f8")
     with pytest.raises(ArchiveError, match="version 2"):
         decode(b"\2" + data[1:], (6, 10, 12), "f8")
+
+
+@pytest.mark.parametrize("memory", [10**8, 300_000])
+def test_blocks_of_a_grid_share_its_error(memory):
+    field = waves((40, 128, 130), terms=4) * np.repeat([1, 0.01], 65)
+    blocks = [field[..., :65], field[..., 65:]]
+    encoders = [SegmentEncoder((128, 65), "f8", 1e-3, memory=memory) for _ in blocks]
+    for encoder, block in zip(encoders, blocks, strict=True):
+        for snapshot in block:
+            encoder.append(snapshot)
+            encoder.is_full()
+    grid = encoders[0].moments.join(encoders[1].moments)
+    shared = [encoder.finish(grid).data for encoder in encoders]
+    back = np.concatenate([decode(data, (40, 128, 65), "f8") for data in shared], axis=2)
+    assert norm(back - field) <= 1e-3 * norm(field - field.mean())
+    assert len(b"".join(shared)) < sum(len(encoder.finish().data) for encoder in encoders)

@@ -67,7 +67,7 @@ def _grow(basis: Floats, block: Array, mode: int, lost: float, aim: float) -> Fl
         vectors, gains = _residual_vectors(basis, block, mode, min(width, most - basis.shape[1]))
         left = lost - np.cumsum(gains)
         trusted = aim > 1e-5 * lost  # otherwise `left` may be rounding noise
-        wanted = np.count_nonzero(left > aim if trusted else left > 1e-5 * lost) + 1
+        wanted = int(np.count_nonzero(left > (aim if trusted else 1e-5 * lost))) + 1
         basis = np.hstack([basis, vectors[:, :wanted]])
         lost = left[min(wanted, left.size) - 1] if trusted else project(block, basis, mode)[1]
         width *= 2 if wanted > width else 1
@@ -79,7 +79,7 @@ def _residual_vectors(basis: Floats, block: Array, mode: int, count: int) -> tup
 
     Only products with vectors outside the basis are formed, so nothing is lost below sqrt(eps).
     """
-    vectors = np.random.default_rng(basis.shape[1]).standard_normal((basis.shape[0], count))
+    vectors: Floats = np.random.default_rng(basis.shape[1]).standard_normal((len(basis), count))
     vectors -= basis @ (basis.T @ vectors)
     for _ in range(2):
         slabs = fibre_slabs(block, mode)

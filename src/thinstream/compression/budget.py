@@ -9,10 +9,10 @@ import numpy as np
 from thinstream.compression.moments import Moments
 from thinstream.errors import InputError
 
-# Bounds on the relative Frobenius error of a whole round trip, on any BLAS: about five times the
-# worst that tests/compression/test_passes.py measures.
+# Bounds on the relative Frobenius error of a whole round trip, on any BLAS: a few times the
+# worst that tests/compression/test_parts.py measures.
 SINGLE_NOISE = 2e-6
-DOUBLE_NOISE = 2e-14
+DOUBLE_NOISE = 5e-14
 
 
 def tolerance(tol: object) -> float:
@@ -37,9 +37,16 @@ class Promise(NamedTuple):
     relative_to: str
     max_error: float | None
     whole: bool  # decoded values are whole numbers
+    grid: Moments | None = None  # of the whole grid, where only one block of it is coded here
 
     def allowed(self, moments: Moments) -> float:
-        reference = moments.std if self.relative_to == "spread" else moments.rms()
+        """Over the blocks of a grid, the squares of these sum to no more than the grid's."""
+        reference, wider = (
+            m.std if self.relative_to == "spread" else m.rms()
+            for m in (moments, self.grid or moments)
+        )
+        if self.grid:  # equal errors cost the fewest bytes, but shrinking spent by the block's own
+            reference = math.hypot(math.sqrt(0.1) * reference, math.sqrt(0.9) * wider)
         return self.tol * reference * (1 - 1e-5)  # the moments are rounded too
 
     def rounding(self, moments: Moments) -> float:

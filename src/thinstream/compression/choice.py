@@ -38,16 +38,15 @@ class _Spectrum:
         values = min(total // (32 if mode == 0 else 256), 1 << 20)
         columns = sample_fibres(tensor, mode, max(4 * size, values // size, 256))
         self._basis, self._size = basis, size
-        # Any R with R R' the sample's Gram matrix would do; fewer fibres than rows are one already.
-        self._root = to_host(columns) if columns.shape[1] < size else None
-        self._gram = to_host(columns @ columns.T) if self._root is None else None
+        self._thin = columns.shape[1] < size  # then the fibres are smaller than their Gram matrix
+        self._matrix = to_host(columns if self._thin else columns @ columns.T)
         self._most = min(columns.shape)
         cheap = size <= 40 or size**3 < total / 8 or basis is not None
         self._find(self._most if cheap else min(_FEW, self._most))
 
     def _find(self, count: int) -> None:
-        if self._gram is not None and count == self._size:
-            energies, vectors = np.linalg.eigh(self._gram)
+        if count == self._size:
+            energies, vectors = np.linalg.eigh(self._matrix)
         else:
             subspace = np.sin(np.arange(self._size * count) ** 2.0).reshape(
                 -1, count
@@ -60,8 +59,8 @@ class _Spectrum:
         self.vectors = (vectors if self._basis is None else self._basis @ vectors).T[::-1]
 
     def _times(self, vectors: Floats) -> Floats:
-        root = self._root
-        return self._gram @ vectors if root is None else root @ (root.T @ vectors)
+        """The Gram matrix times `vectors`."""
+        return self._matrix @ (self._matrix.T @ vectors if self._thin else vectors)
 
     def complete(self) -> bool:
         """Find the remaining directions, if there are any."""
@@ -88,7 +87,7 @@ def choose(
     order = tensor.ndim
     sizes = [n if b is None else b.shape[0] for n, b in zip(tensor.shape, bases, strict=True)]
     spectra = [_Spectrum(tensor, mode, basis) for mode, basis in enumerate(bases)]
-    sample = min(max(math.prod(tensor.shape) // 24, 8192), 1 << 17)
+    sample = min(max(math.prod(tensor.shape) // 32, 4096), 1 << 17)
     matrices = [fixed_matrix(Fixed.COSINE, size) for size in sizes]
     for mode, spectrum in enumerate(spectra):
         if mode == 0 or sizes[mode] < SHORT:  # a first guess, against which the others are chosen
@@ -110,9 +109,23 @@ def choose(
         forced = crowded and bases[mode] is not None
         factor = _cheapest(fibres / step, weights, spectra[mode], step, forced)
         matrices[mode] = matrix = factor.matrix()
-        rank = spectra[mode].rank(matrix, _DROPPED * allowed)
+        rank = len(matrix)
+        if len(factor.learned) or bases[mode] is not None or rank**2 < math.prod(tensor.shape) / 32:
+            rank = spectra[mode].rank(
+                matrix, _DROPPED * allowed
+            )  # else it costs more than it saves
         choices[mode] = Choice(factor, matrix, min(rank, tensor.shape[mode]) if forced else rank)
     return [choices[mode] for mode in range(order)]
+
+
+def spanning(basis: Floats, precision: float) -> Choice:
+    """A learned factor whose leading rows hold all of `basis`, to the relative `precision`."""
+    size, rank = basis.shape
+    vectors = (basis.T @ fixed_matrix(Fixed.COSINE, size).T)[: size - 1]
+    learned = np.zeros(vectors.shape, np.int64)
+    quantise_vectors(vectors, np.full(rank, math.sqrt(size) / precision), learned)
+    factor = Factor(Fixed.COSINE, learned)
+    return Choice(factor, factor.matrix(), rank)
 
 
 @lru_cache(maxsize=256)
@@ -152,7 +165,7 @@ def _probe(
     return fibres if basis is None else basis.astype(fibres.dtype) @ fibres, product
 
 
-def _bits(values: Floats) -> Floats:
+def _bits(values: NDArray[np.number]) -> Floats:
     """About what each column costs, in bits and in error, when rounded to whole numbers."""
     return np.log2(1 + _SHARP * np.square(values, dtype=np.float32)).sum(axis=0) / 2
 
@@ -163,7 +176,8 @@ def _cheapest(
     """The factor that takes the fewest bits, its own included, for `fibres` in units of `step`."""
     size = len(fibres)
     kinds = list(Fixed) if size >= 8 else [Fixed.IDENTITY, Fixed.COSINE]
-    turned = {kind: fixed_matrix(kind, size).astype(fibres.dtype) @ fibres for kind in kinds}
+    single = fibres.dtype == np.float32
+    turned = {k: fixed_matrix(k, size, single) @ fibres if k else fibres for k in kinds}
     costs = {kind: _bits(turned[kind]) @ weights for kind in kinds}
     fixed = min(kinds, key=costs.__getitem__)
     best, least = Factor(fixed, np.zeros((0, size), np.int64)), costs[fixed]
@@ -173,7 +187,8 @@ def _cheapest(
     if forced:
         return Factor(fixed, _learn(spectrum, fixed, step))
 
-    rest, settled, done = turned[fixed], 0.0, 0
+    rest: Floats = turned[fixed]
+    settled, done = 0.0, 0
     learned = _learn(spectrum, fixed, step)
     while done < len(learned):
         count = min(max(1, (_RUNG - 1) * done), len(learned) - done)

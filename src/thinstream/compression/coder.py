@@ -29,7 +29,7 @@ _RUNS_AT = _CLASSES * _UNARY
 _SIGNS_AT = _RUNS_AT + 2 * _QUIET
 
 # low (the decoder keeps code - low), width, next word
-Interval = tuple[int, int, int]
+Interval = tuple[Any, Any, Any]
 
 
 def _priors() -> NDArray[np.int32]:
@@ -52,7 +52,7 @@ _PRIORS = _priors()
 _RATES = ((1 << 16) // (np.arange(_MEMORY + 1) + 2)).astype(np.int32)
 
 
-def _means(shape: tuple[int, ...]) -> list[NDArray[np.float32]]:
+def _means(shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
     """The running means of magnitudes `rows`, `slow` and `fast`, each with a border of one cell.
 
     `rows` holds, by index, 0: the row above; 1 to 3: running means down the columns of 0, 4 and 5;
@@ -61,7 +61,8 @@ def _means(shape: tuple[int, ...]) -> list[NDArray[np.float32]]:
     """
     _, planes, height, width = shape
     sizes = [(11, width + 2), (planes, height + 2, width + 2), (height + 2, width + 2)]
-    return [np.full(size, _FLOOR, np.float32) for size in sizes]
+    rows, slow, fast = (np.full(size, _FLOOR, np.float32) for size in sizes)
+    return rows, slow, fast
 
 
 def encode(levels: NDArray[np.signedinteger]) -> bytes:
@@ -103,8 +104,8 @@ def _widen(state: Interval, words: Any, decoding: bool) -> Interval:
 
 @kernel(inline=True)
 def _decide(
-    state: Interval, bit: int, context: int, table: Any, rates: Any, words: Any, decoding: bool
-) -> tuple[Interval, int]:
+    state: Interval, bit: Any, context: Any, table: Any, rates: Any, words: Any, decoding: bool
+) -> tuple[Interval, Any]:
     """Code one bit at its context's probability, and learn from it."""
     low, width, at = state
     row = np.uint64(context)
@@ -125,8 +126,8 @@ def _decide(
 
 @kernel(inline=True)
 def _raw(
-    state: Interval, value: int, count: int, words: Any, decoding: bool
-) -> tuple[Interval, int]:
+    state: Interval, value: Any, count: int, words: Any, decoding: bool
+) -> tuple[Interval, Any]:
     """Code the low `count` bits of `value` as equally likely."""
     result = 0
     while count > 0:
@@ -143,7 +144,7 @@ def _raw(
 
 
 @kernel()
-def _escape(state: Interval, value: int, words: Any, decoding: bool) -> tuple[Interval, int]:
+def _escape(state: Interval, value: Any, words: Any, decoding: bool) -> tuple[Interval, Any]:
     """Code `value` >= 0 as the Elias gamma code of `value + 1`."""
     length = 0
     while length < 61:
@@ -156,7 +157,7 @@ def _escape(state: Interval, value: int, words: Any, decoding: bool) -> tuple[In
 
 
 @kernel(inline=True)
-def _level(expected: float) -> int:
+def _level(expected: Any) -> Any:
     """Four levels to an octave, read from the bits of a float32."""
     bits = np.int64(f32(expected).view(np.int32))
     return min(max((bits >> 21) - _FIRST_LEVEL, 0), _LEVELS - 1)
@@ -185,7 +186,7 @@ def _expect(rows: Any, slow: Any, fast: Any, plane: int, y: int) -> None:
 
 
 @kernel(inline=True)
-def _remember(rows: Any, slow: Any, fast: Any, plane: int, y: int, across: float) -> None:
+def _remember(rows: Any, slow: Any, fast: Any, plane: int, y: int, across: Any) -> None:
     """Fold the magnitudes in `rows[0]` into the running means; `slow` moves at rate `across`."""
     down, onward = f32(0.44), f32(0.15)
     for x in range(rows.shape[1]):
@@ -205,7 +206,7 @@ def _code(
     """Write `levels` to `words[1:]`, or read them into zeroed `levels`. Returns the words used.
 
     A magnitude is split into a unary high part, whose context is its expected size, and as many
-    raw low bits as that size calls for. Cost: about 1 ns a coefficient in empty runs, else 10 to 30.
+    raw low bits as that size calls for. Cost: 1 ns a coefficient in empty runs, else 10 to 30.
     """
     components, planes, height, width = levels.shape
     floor = f32(_FLOOR)

@@ -11,7 +11,7 @@ from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.compression import core, masks, pieces
 from thinstream.compression.budget import Promise, noise
 from thinstream.compression.buffer import Buffer, Frame
-from thinstream.compression.choice import choose
+from thinstream.compression.choice import choose, spanning
 from thinstream.compression.core import Transformed
 from thinstream.compression.infill import infill
 from thinstream.compression.layout import Layout
@@ -50,7 +50,13 @@ def decompose(
     transformed = core.transform(tensor, bases, choices)
     if transformed.lost > 0.4 * allowed:  # the samples missed something local
         del transformed
-        whole = [choice._replace(rank=len(choice.matrix)) for choice in choices]
+        precision = min(math.sqrt(allowed / sum_squares(tensor)), 1) / 20
+        whole = [
+            choice._replace(rank=len(choice.matrix))
+            if basis is None
+            else spanning(basis, precision)
+            for choice, basis in zip(choices, bases, strict=True)
+        ]
         return core.transform(tensor, bases, whole)
     return transformed
 

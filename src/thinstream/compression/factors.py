@@ -5,6 +5,7 @@ applied as a Householder reflection. So the factor is orthonormal however coarse
 and the directions that were not learned stay close to the fixed transform's.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
@@ -79,11 +80,11 @@ def quantise_vectors(vectors: Any, gains: Any, learned: Any) -> int:
     return count
 
 
-@lru_cache(maxsize=32)
-def fixed_matrix(fixed: Fixed, size: int) -> Floats:
-    """The orthonormal rows of a fixed transform, coarse to fine."""
-    matrix = [np.eye, _cosine, _meyer, _haar][fixed](size)
-    matrix[np.abs(matrix) < 1e-18] = 0  # subnormal float32 products would be slow
+@lru_cache(maxsize=64)
+def fixed_matrix(fixed: Fixed, size: int, single: bool = False) -> Floats:
+    """The orthonormal rows of a fixed transform, coarse to fine, in float64 or float32."""
+    builders: list[Callable[[int], Floats]] = [np.eye, _cosine, _meyer, _haar]
+    matrix = fixed_matrix(fixed, size).astype(np.float32) if single else builders[fixed](size)
     matrix.flags.writeable = False
     return matrix
 

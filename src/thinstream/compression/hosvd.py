@@ -16,7 +16,8 @@ from thinstream.compression.passes import fibre_slabs, gram, like
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
 
-_GRAM_FLOOR = 1e-11  # a tail below this share of the energy is noise in a Gram matrix
+_GRAM_NOISE = 2e-14  # of the energy: how far a sum of a Gram matrix's eigenvalues may be off
+_GRAM_FLOOR = 500 * _GRAM_NOISE  # a smaller tail is found by QR
 
 
 def st_hosvd(tensor: Array, tol: float | None = None, ranks: Sequence[int] | None = None) -> Tucker:
@@ -80,9 +81,11 @@ def truncate(
 
     `energy` is at least the tensor's squared norm. Returns the core, the factor and the loss.
     """
-    vectors, energies = _spectrum(tensor, mode, allowed < _GRAM_FLOOR * energy)
-    tails = np.r_[np.cumsum(energies[::-1])[::-1], 0]
-    rank = min(max(1, np.count_nonzero(tails > allowed * (1 - 1e-4))), energies.size)
+    precise = allowed < _GRAM_FLOOR * energy
+    vectors, energies = _spectrum(tensor, mode, precise)
+    doubt = 0.0 if precise else _GRAM_NOISE * energy
+    tails = np.r_[np.cumsum(energies[::-1])[::-1] + doubt, 0]
+    rank = min(max(1, np.count_nonzero(tails > allowed)), energies.size)
     factor = vectors[:, :rank]
     return mode_dot(tensor, like(tensor, factor.T), mode), factor, float(tails[rank])
 
@@ -107,8 +110,8 @@ def _spectrum(tensor: Array, mode: int, precise: bool) -> tuple[Floats, Floats]:
     elif precise:
         xp, columns = namespace(tensor), np.zeros((size, 0))
         for slab in fibre_slabs(tensor, mode):
-            top = la.qr(slab.T, "r") if xp is np else to_host(xp.linalg.qr(slab.T)[1])
-            columns = la.qr(np.vstack([columns.T, top]), "r").T
+            top = slab.T if xp is np else to_host(xp.linalg.qr(slab.T)[1])
+            columns = np.asarray(la.qr(np.vstack([columns.T, top]), "r")).T
     else:
         energies, vectors = la.eigh(gram(tensor, mode))
         return _signed(vectors[:, ::-1]), np.maximum(energies[::-1], 0)

@@ -5,7 +5,7 @@ import numpy as np
 from thinstream.algebra.arrays import Array, beside, namespace, to_host
 from thinstream.compression.passes import empty, leading_spans
 
-_SWEEPS = 3  # of Jacobi's method at each level
+_SWEEPS = 2  # of Jacobi's method at each level
 
 
 def infill(block: Array, missing: Array) -> Array:

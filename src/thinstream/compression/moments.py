@@ -96,7 +96,7 @@ def _shift(value: float, pivot: float, gain: float) -> float:
 
 
 @kernel(inline=True)
-def _ordered(bits: int) -> int:
+def _ordered(bits: Any) -> Any:
     """A float64's bits as an integer that sorts as the float does, and back."""
     return bits ^ (bits >> 63 & _LARGEST)
 

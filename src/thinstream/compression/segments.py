@@ -121,19 +121,27 @@ class SegmentEncoder:
         following = min(self._buffer.capacity, self._most_steps - shrunk.steps)
         return shrunk.cells * (1 + following / shrunk.steps) > self._room // 2
 
-    def finish(self) -> EncodedSegment:
-        """Code the snapshots held, which stay held until `clear`."""
+    @property
+    def moments(self) -> Moments:
+        """Of the snapshots held."""
+        return (self._shrunk.moments if self._shrunk else Moments()).join(self._buffer.moments)
+
+    def finish(self, grid: Moments | None = None) -> EncodedSegment:
+        """Code the snapshots held, which stay held until `clear`.
+
+        If they are one block of a larger grid, `grid` may be all the blocks' `moments` joined. The
+        bound then holds for the blocks together, in fewer bytes.
+        """
         buffer, promise, shrunk = self._buffer, self._promise, self._shrunk
         pending = len(buffer) > 0
         if shrunk and pending and not self._stuck and len(self) <= LONGEST:
             joined = shrinking.add(shrunk, buffer, promise, self._room)
             shrunk, pending = joined or shrunk, joined is None
+        promise = promise._replace(grid=grid)
         coded = [shrinking.encode(shrunk, buffer, promise, self._room)] if shrunk else []
         if pending:
             coded.append(encoding.encode(buffer, promise))
-        moments = Moments()
-        for piece in coded:
-            moments = moments.join(piece.moments)
+        moments = self.moments
         cells = max(moments.cells, 1)
         error = math.hypot(*(p.rms_error * math.sqrt(p.moments.cells / cells) for p in coded))
         data = bytes([VERSION]) + b"".join(piece.data for piece in coded)

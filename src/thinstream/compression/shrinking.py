@@ -95,7 +95,8 @@ def add(before: Shrunk | None, buffer: Buffer, promise: Promise, most: int) -> S
 def encode(shrunk: Shrunk, buffer: Buffer, promise: Promise, room: int) -> Piece:
     """The shrunk snapshots as a piece, with a core of about `room` values at most."""
     margin, dropped = shrunk.margin(promise, buffer), math.sqrt(shrunk.lost)
-    coded, ranks, error = b"", (), 0.0
+    ranks: tuple[int, ...] = ()
+    coded, error = b"", 0.0
     if shrunk.cells:
         spend = (shrunk.norm_of(promise.allowed(shrunk.moments) - margin) - dropped) ** 2
         transformed = decompose(stack_padded(shrunk.cores), shrunk.bases, spend, math.inf, room)

@@ -31,7 +31,7 @@ class _Absorbed(NamedTuple):
 
     bases: list[Floats | None]  # time comes first, and has none
     core: Array
-    # Block b replaced the time factor A by blockdiag(A, I) @ turns[b]. Multiplying these out only
+    # Update b replaced the time factor A by blockdiag(A, I) @ turns[b]. Multiplying these out only
     # when the model is read keeps the cost of a block independent of the stream's length.
     turns: list[Floats]
     scale: float
@@ -170,13 +170,14 @@ class StreamingHOSVD:
         bases, small, lost_in_space = absorb(before.bases, block, allowed)
         core = moved(before.core, block)
         core = stack_padded([core if ratio == 1 else core * ratio, xp.astype(small, xp.float64)])
-        share = _CROWDED_TIME_SHARE if 8 * math.prod(core.shape) > self.memory else _TIME_SHARE
-        allowed = (share * self.tol) ** 2 * energy - in_time
-        core, turn, lost_in_time = truncate(core, 0, max(allowed, 0) / 2, energy)
-        turns = [*before.turns, np.ascontiguousarray(turn)]
-        return _Absorbed(
-            bases, core, turns, scale, in_space + lost_in_space, in_time + lost_in_time
-        )
+        in_space, turns = in_space + lost_in_space, before.turns
+        crowded = 8 * math.prod(core.shape) > self.memory
+        # An update costs the square of the rank, so at high ranks it waits for more rows.
+        if not turns or core.shape[0] > 1.25 * turns[-1].shape[1]:
+            allowed = ((_CROWDED_TIME_SHARE if crowded else _TIME_SHARE) * self.tol) ** 2 * energy
+            core, turn, lost = truncate(core, 0, max(allowed - in_time, 0) / 2, energy)
+            turns, in_time = [*turns, np.ascontiguousarray(turn)], in_time + lost
+        return _Absorbed(bases, core, turns, scale, in_space, in_time)
 
     def _finished(self) -> tuple[Tucker, float]:
         """Rotate the working core to its HOSVD, and spend the rest of the tolerance on ranks."""
@@ -186,7 +187,8 @@ class StreamingHOSVD:
             return Tucker(np.zeros(0), [np.zeros((0, 0))]), 0.0
         bases, core, turns, scale, in_space, lost = self._with_block()
         xp, energy = namespace(core), self._energy(scale)
-        noise = SINGLE_NOISE if self._single or self._float32 else DOUBLE_NOISE
+        noise = DOUBLE_NOISE * len(turns) ** 0.25  # each rotation of the core rounds it again
+        noise += SINGLE_NOISE if self._single or self._float32 else 0
         # What was lost in space is not orthogonal to the rest, so the norms add.
         outside = math.sqrt(in_space) + noise * math.sqrt(energy)
         allowed = (self.tol * math.sqrt(energy) - outside) ** 2
@@ -238,10 +240,9 @@ def _scale(moments: Moments) -> float:
 
 
 def _time_factor(turns: list[Floats], rotation: Floats) -> Floats:
-    """Multiply out the blocks' rotations, last to first, each giving its own snapshots' rows."""
+    """Multiply out the updates' rotations, last to first, each giving its own snapshots' rows."""
     rows = []
-    for turn, earlier in zip(turns[::-1], [*turns[-2::-1], np.zeros((0, 0))], strict=True):
-        product = turn @ rotation
-        rotation = product[: earlier.shape[1]]
-        rows.append(product[earlier.shape[1] :])
-    return np.vstack(rows[::-1])
+    for turn in reversed(turns):
+        rows.append(rotation[turn.shape[1] :])
+        rotation = turn @ rotation[: turn.shape[1]]
+    return np.vstack([rotation, *reversed(rows)])
