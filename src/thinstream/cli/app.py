@@ -12,13 +12,12 @@ from typing import Annotated
 import typer
 
 from thinstream.cli.compress import compress
-from thinstream.cli.cp import cp
 from thinstream.cli.demo import demo
 from thinstream.cli.export import export
 from thinstream.cli.extract import extract
 from thinstream.cli.info import info
+from thinstream.cli.models import cp, svd, tucker
 from thinstream.cli.printing import say, warn
-from thinstream.cli.svd import svd
 from thinstream.errors import InputError
 
 app = typer.Typer(
@@ -27,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (demo, svd, cp, compress, extract, export, info):
+for _command in (demo, svd, tucker, cp, compress, extract, export, info):
     app.command()(_command)
 
 

@@ -4,18 +4,19 @@ import errno
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from thinstream import persistence
+from thinstream.cli.options import Running
 from thinstream.cli.printing import progress, say, say_json, size_text
+from thinstream.cli.recipes import Recipe
 from thinstream.cli.summary import say_summary, summarise
 from thinstream.errors import InputError
 from thinstream.formats.ahead import reading_ahead
 from thinstream.formats.events import EventFiles, bad_rows_file, refuse_overwriting
-from thinstream.formats.layout import cells
 from thinstream.formats.rows import Rows
 
 if TYPE_CHECKING:
@@ -23,20 +24,12 @@ if TYPE_CHECKING:
     from thinstream.streams.audit import Audit
 
 
-def column_names(text: str) -> tuple[str, ...]:
-    """A list such as `src, dst`. A name with a comma goes in double quotes."""
-    return tuple(name.strip() for name in cells(text, ","))
-
-
-def fit(
-    new_stream: Callable[[], "Stream"],
-    files: EventFiles,
-    bad_rows: Path | None,
-    output: Path | None,
-    top: int,
-    as_json: bool,
-) -> None:
-    """Reading starts before `new_stream` is called, since a model's code is slow to load."""
+def fit(recipe: Recipe, running: Running) -> None:
+    output, bad_rows, top, as_json = running.output, running.bad_rows, running.top, running.as_json
+    sliced = recipe.kind == "StreamingCP"
+    schema = recipe.stream("cpu").schema if sliced else recipe.schema
+    half_life = None if sliced else recipe.model.get("half_life")
+    files = EventFiles(recipe.table.files, schema, recipe.options, half_life)
     started = time.perf_counter()
     paths, outputs = files.paths, [output] if output else []
     for path in outputs:
@@ -53,7 +46,7 @@ def fit(
                 show(files.bytes_read)
                 yield part
 
-        stream = new_stream()
+        stream = recipe.stream(running.device)
         audit = _audit(stream, stack)
         if not stream.feed(shown(parts)).refresh().rows:
             aside = f" but the {files.bad_rows:,} in {bad_rows}" if files.bad_rows else ""

@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from thinstream.algebra.results import CP, SVD
+from thinstream.algebra.results import CP, SVD, Tucker
 from thinstream.cli.printing import say, say_table
 from thinstream.formats.schema import shortened
 from thinstream.formats.times import time_text
 
 Summary = dict[str, Any]
 
+_FACTS = (
+    *("error_is_exact", "error_estimate", "rank", "ranks", "tol"),
+    *("half_life", "window", "window_events", "now", "cells", "norm"),
+)
 _LEAST_LOADING = 0.05  # a quarter of a percent of a component
 _SPARK_WIDTH = 56
 
@@ -23,9 +27,9 @@ def summarise(saved: Any, top: int) -> Summary:
     result = model.result() if all(model.shape or (0,)) else None
     summary: Summary = {"kind": type(model).__name__, "shape": list(model.shape or ())}
     summary["relative_error"] = getattr(model, "error", None)
-    for name in ("error_is_exact", "rank", "ranks", "tol", "half_life", "now", "cells", "norm"):
-        if hasattr(model, name):
-            summary[name] = getattr(model, name)
+    summary |= {name: getattr(model, name) for name in _FACTS if hasattr(model, name)}
+    if hasattr(model, "rule"):
+        summary["rule"] = model.rule and type(model.rule).__name__
     if hasattr(model, "loss"):
         summary |= {"loss": model.loss.name, "slices": len(model)}
     if isinstance(result, SVD):
@@ -39,9 +43,22 @@ def summarise(saved: Any, top: int) -> Summary:
     summary |= {"time": schema.time, "weight": schema.weight, "dated": saved.dated}
     summary["shared_labels"] = saved.shared_labels
     members = saved.strongest(top) if result is not None else {}
+    # A Tucker model's patterns are its core's largest entries, each with a column of every factor.
+    columns = [(k,) * len(members) for k in range(min(map(len, members.values()), default=0))]
+    if isinstance(result, Tucker):
+        sizes = np.abs(result.core)
+        largest = np.argsort(-sizes, axis=None, kind="stable")[: max(sizes.shape)]
+        columns = list(map(tuple, np.column_stack(np.unravel_index(largest, sizes.shape)).tolist()))
+        summary["core_values"] = [float(result.core[at]) for at in columns]
     summary["components"] = [
-        {"members": dict(zip(members, ([m._asdict() for m in ms] for ms in each), strict=True))}
-        for each in zip(*members.values(), strict=False)
+        {
+            "columns": at,
+            "members": {
+                mode: [member._asdict() for member in members[mode][k]]
+                for mode, k in zip(members, at, strict=True)
+            },
+        }
+        for at in columns
     ]
     if isinstance(result, CP):
         summary |= {"every": schema.every, "slice_starts": saved.slices()}
@@ -56,36 +73,48 @@ def say_summary(summary: Summary) -> None:
     if starts := summary.get("slice_starts"):
         every = f" of {summary['every']}" if summary["every"] else ""
         say(f"{summary['slices']:,} slices{every}, shown from {starts[0]} to {starts[-1]}.")
-    if summary.get("half_life") and summary.get("now") is not None:
-        dated = summary.get("dated", False)
-        half_life = f"{summary['half_life']:,.10g}{' s' if dated else ''}"
-        say(f"Half-life {half_life}, as of {time_text(summary['now'], dated)}.")
-    if (error := summary["relative_error"]) is not None:
-        exact = summary.get("error_is_exact")
-        say(
-            f"Relative error {error:.4g} (exact)."
-            if exact
-            else f"Relative error at most {_rounded_up(error)}."
-        )
-    strengths: Any = summary.get("singular_values", summary.get("weights", ()))
+    if summary.get("now") is not None and (memory := _memory(summary)):
+        say(f"{memory}, as of {time_text(summary['now'], summary.get('dated', False))}.")
+    if summary["relative_error"] is not None:
+        say(f"Relative error {_error(summary)}.")
+    kinds = ("singular_values", "weights", "core_values")
+    strengths: Any = next((summary[kind] for kind in kinds if kind in summary), ())
     if "components" not in summary:
         if len(strengths):
             name = "Weights" if "weights" in summary else "Singular values"
             say(f"{name}: {', '.join(map(_number, strengths))}")
         return
-    used = int(np.count_nonzero(np.asarray(strengths) > 1e-12 * max(strengths, default=0)))
+    used = int(np.count_nonzero(np.abs(strengths) > 1e-12 * np.abs(strengths).max(initial=0)))
     for index in range(used):
         say()
         _say_component(summary, index, strengths[index])
-    if used < len(strengths):
+    if used < len(strengths) and "core_values" not in summary:
         say()
         say(f"The data fills only {used} of the {len(strengths)} components.")
+
+
+def _memory(summary: Summary) -> str:
+    """How far back the model looks."""
+    unit = " s" * summary.get("dated", False)
+    forms = {"half_life": ("half-life", unit), "window": ("window", unit)}
+    forms["window_events"] = ("window", " rows")
+    said = (f"{a} {summary[key]:,.10g}{b}" for key, (a, b) in forms.items() if summary.get(key))
+    return ", ".join(said).capitalize()
+
+
+def _error(summary: Summary) -> str:
+    error, estimate = summary["relative_error"], summary.get("error_estimate")
+    if summary.get("error_is_exact"):
+        return f"{error:.4g} (exact)"
+    bound = f"at most {_rounded_up(error)}" if np.isfinite(error) else "without a bound"
+    return bound if estimate is None else f"{bound}, and about {estimate:.3g}"
 
 
 def _headline(summary: Summary) -> str:
     kind = summary["kind"].removeprefix("Streaming")
     rank = summary.get("rank") or ",".join(map(str, summary["ranks"]))
     loss = f" ({summary['loss']} loss)" if "loss" in summary else ""
+    loss += f" ({summary['rule']} rule)" if summary.get("rule") else ""
     if not any(summary["shape"]):
         return f"An empty {kind}{loss}."
     if "rows" not in summary:
@@ -99,19 +128,26 @@ def _headline(summary: Summary) -> str:
 
 def _say_component(summary: Summary, index: int, strength: float) -> None:
     component = summary["components"][index]
-    members, sign = component["members"], 1.0
+    members = component["members"]
+    signs = dict.fromkeys(members, 1.0)
     if "weights" in summary:
         say(f"Component {index + 1}: weight {_number(strength)}")
     else:
-        share = f"{100 * (strength / summary['norm']) ** 2:.3g}%"
-        say(f"Component {index + 1}: singular value {_number(strength)}, {share} of the energy")
-        # A pair of singular vectors may change sign together, and plus is easier to read.
-        sign = np.sign(next(iter(members.values()))[0]["loading"])
+        # A vector may change sign together with its value, and plus is easier to read.
+        signs = {mode: np.sign(each[0]["loading"]) if each else 1 for mode, each in members.items()}
+        if "core_values" in summary:
+            entry = ",".join(str(column + 1) for column in component["columns"])
+            value = f"core entry ({entry}) is {_number(strength * np.prod(list(signs.values())))}"
+        else:
+            signs = dict.fromkeys(signs, next(iter(signs.values())))
+            value = f"singular value {_number(strength)}"
+        share = 100 * min(abs(strength) / (summary["norm"] or np.inf), 1) ** 2
+        say(f"Component {index + 1}: {value}, {share:.3g}% of the energy")
     lines = [
         (
             _mode_name(mode),
             ", ".join(
-                f"{shortened(str(member['label']))} ({sign * member['loading']:.2f})"
+                f"{shortened(str(member['label']))} ({signs[mode] * member['loading']:.2f})"
                 for place, member in enumerate(strongest)
                 if place == 0 or abs(member["loading"]) >= _LEAST_LOADING
             ),

@@ -1,0 +1,61 @@
+"""Files that a run writes beside its model."""
+
+import csv
+import os
+from collections.abc import Sequence
+from typing import Self
+
+from thinstream.errors import InputError
+from thinstream.formats.chunks import BadRow
+
+Path = str | os.PathLike[str]
+
+
+class BadRowsFile:
+    """A CSV file of the rows that were set aside, with where each was and why.
+
+    A resumed run keeps the first `length` bytes, which is what its checkpoint had seen.
+    """
+
+    def __init__(self, path: Path, length: int = 0) -> None:
+        self.path = path
+        self._file = open(path, "a", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
+        self._writer = csv.writer(self._file, lineterminator="\n")
+        if self.length() > length:
+            self._file.truncate(length)
+        if not self.length():
+            self._writer.writerow(BadRow._fields)
+
+    def write(self, row: BadRow) -> None:
+        self._writer.writerow(map(never_a_formula, row))
+
+    def length(self) -> int:
+        """Flush, and count the bytes."""
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
+        return os.fstat(self._file.fileno()).st_size
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+
+def refuse_overwriting(output: Path, others: Sequence[Path]) -> None:
+    """Refuse an output that is one of the `others`, under whatever name."""
+    for other in others:
+        both_exist = os.path.exists(output) and os.path.exists(other)
+        if os.path.realpath(output) == os.path.realpath(other) or (
+            both_exist and os.path.samefile(output, other)
+        ):
+            raise InputError(f"{output} would overwrite {other}; choose another name")
+
+
+def never_a_formula(cell: object) -> object:
+    """`cell`, behind an apostrophe if a spreadsheet would run it."""
+    if isinstance(cell, str) and (cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in tuple("=+-@")):
+        return f"'{cell}"
+    return cell
