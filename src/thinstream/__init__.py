@@ -13,7 +13,8 @@ _EXPORTS = {
     "runs": ["Compressor", "Run", "open"],
     "streams": ["Stream"],
     "threads": ["set_threads"],
-    "tracking": ["StreamingSVD"],
+    "tracking": ["StreamingSVD", "StreamingTucker"],
+    "tracking.rules": ["Brand", "KochLubich", "SparseBrand"],
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from thinstream.archive import bundle
+from thinstream.archive import bundle, log
 from thinstream.errors import ArchiveError, InputError
 
 # Only these classes are ever built from a file.
@@ -17,6 +17,7 @@ _KINDS = {
     "StreamingCP": "gcp",
     "StreamingHOSVD": "compression",
     "StreamingSVD": "tracking",
+    "StreamingTucker": "tracking",
 }
 
 
@@ -36,10 +37,12 @@ def save(model: Saveable, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote. It continues exactly as the saved model would have."""
+    if log.is_run(path):
+        raise ArchiveError(f"{path} is a compressed run; use thinstream.open or extract")
     content, arrays = bundle.read(path)
     try:
         return _restore(content, arrays)
-    except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise ArchiveError(f"{path} is damaged: its model is not valid ({error!r})") from None
 
 

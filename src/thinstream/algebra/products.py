@@ -21,3 +21,11 @@ def mode_dot(tensor: Array, matrix: Array, mode: int) -> Array:
     else:
         product = matrix @ xp.reshape(tensor, (math.prod(before), size, math.prod(after)))
     return xp.reshape(product, (*before, matrix.shape[0], *after))
+
+
+def khatri_rao(factors: list[Array]) -> Array:
+    """The Kronecker product of each column of the `factors`, in C order."""
+    xp, product = namespace(factors[0]), factors[0]
+    for factor in factors[1:]:
+        product = xp.reshape(product[:, None, :] * factor, (-1, factor.shape[1]))
+    return product

@@ -15,6 +15,14 @@ def svd(matrix: Floats, full_matrices: bool = False) -> tuple[Floats, Floats, Fl
         return scipy_svd(matrix, full_matrices=full_matrices, lapack_driver="gesvd")
 
 
+def values(matrix: Floats) -> Floats:
+    """The singular values alone."""
+    try:
+        return np.linalg.svd(matrix, compute_uv=False)
+    except np.linalg.LinAlgError:
+        return svd(matrix)[1]
+
+
 def leading_signs(vectors: Floats) -> Floats:
     """The sign, for each column, that makes its largest entry positive."""
     if not vectors.size:

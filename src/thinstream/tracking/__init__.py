@@ -1,5 +1,6 @@
 """SVD and Tucker models under sparse, dense and low-rank updates."""
 
 from thinstream.tracking.svd import StreamingSVD
+from thinstream.tracking.tucker import StreamingTucker
 
-__all__ = ["StreamingSVD"]
+__all__ = ["StreamingSVD", "StreamingTucker"]

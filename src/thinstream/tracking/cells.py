@@ -50,6 +50,10 @@ class Cells:
         ordered[starts[keys % at.MAX_ORDER] + slots] = keys // at.MAX_ORDER
         return np.split(ordered, ends[:-1])
 
+    def coords(self) -> list[NDArray[np.int64]]:
+        """For each mode, the id of each cell."""
+        return [ids[slots] for ids, slots in zip(self.numbers(), self.places.T, strict=True)]
+
     def claim(self, mode: int, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """The slots of these ids, new ones included."""
         if 2 * (self.tally["ids"] + len(numbers)) > len(self.ids):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from thinstream.algebra import CP, Tucker, small
+from thinstream.algebra import CP, small
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
 
@@ -15,10 +15,23 @@ _CHUNK = 1 << 21  # numbers held at once while evaluating cells
 
 def pad(array: Floats, shape: tuple[int, ...]) -> Floats:
     """`array`, with zeros appended until it is at least `shape` along its first axes."""
-    missing = [max(size - have, 0) for size, have in zip(shape, array.shape, strict=False)]
-    if not any(missing):
+    grown = (*map(max, shape, array.shape), *array.shape[len(shape) :])
+    if grown == array.shape:
         return array
-    return np.pad(array, [(0, count) for count in missing] + [(0, 0)] * (array.ndim - len(shape)))
+    out = np.zeros(grown, array.dtype)
+    out[tuple(map(slice, array.shape))] = array
+    return out
+
+
+def renumber(array: Floats, axis: int, ids: Integers | None) -> Floats:
+    """`array` with index i of `axis` moved to `ids[i]`."""
+    if ids is None:
+        return array
+    ids = ids[: array.shape[axis]]
+    shape = (*array.shape[:axis], ids.max(initial=-1) + 1, *array.shape[axis + 1 :])
+    out = np.zeros(shape, array.dtype)
+    np.add.at(out.swapaxes(0, axis), ids, array.swapaxes(0, axis))
+    return out
 
 
 def _extend(basis: Floats, block: Floats) -> Floats:
@@ -57,30 +70,51 @@ class DensePart:
     def scaled(self, factor: float) -> "DensePart":
         return replace(self, core=self.core * factor)
 
-    def plus_block(self, block: Floats) -> "DensePart":
-        """Add a dense array, which leaves a dense block."""
-        whole = self.core
-        for mode, factor in enumerate(self.factors):
-            whole = whole if factor is None else mode_dot(whole, factor, mode)
-        whole = pad(whole, block.shape) + pad(block, whole.shape)
-        return DensePart(whole, [None] * block.ndim)
+    def _is_direct(self, mode: int, block: Floats | None) -> bool:
+        """Whether the sum with a term that has this factor is best held without one."""
+        factor = self.factors[mode]
+        if factor is None or block is None:
+            return True
+        return 2 * (factor.shape[1] + block.shape[1]) > max(len(factor), len(block))
 
-    def plus(self, term: CP | Tucker) -> "DensePart":
-        """Add a factored tensor exactly, extending each factor as far as that needs."""
-        core, factors, coordinates = self.core, [], []
-        for mode, (factor, block) in enumerate(zip(self.factors, term.factors, strict=True)):
-            block = pad(block, (self.shape[mode],))
-            if factor is not None:
-                factor = pad(factor, (len(block),))
-                if 2 * (factor.shape[1] + block.shape[1]) > len(block):
-                    core, factor = mode_dot(core, factor, mode), None
-                else:
-                    factor = _extend(factor, block)
-            factors.append(factor)
-            coordinates.append(block if factor is None else factor.T @ block)
-        added = term._replace(factors=coordinates).to_dense()
-        added += pad(core, added.shape)
+    def nbytes_with(self, term: "DensePart") -> int:
+        """The size of the core of the sum."""
+        return 8 * math.prod(
+            max(self.shape[mode], term.shape[mode])
+            if self._is_direct(mode, block)
+            else self.core.shape[mode] + term.core.shape[mode]
+            for mode, block in enumerate(term.factors)
+        )
+
+    def plus(self, term: "CP | DensePart") -> "DensePart":
+        """Add a term exactly, extending each factor as far as that needs. Its core is used up."""
+        core, factors = self.core, list(self.factors)
+        blocks: list[Any] = list(term.factors)
+        for mode, (factor, block) in enumerate(zip(factors, blocks, strict=True)):
+            if factor is not None and self._is_direct(mode, block):
+                core, factors[mode] = mode_dot(core, factor, mode), None
+            elif factor is not None:
+                block = pad(block, (len(factor),))
+                factors[mode] = factor = _extend(pad(factor, (len(block),)), block)
+                blocks[mode] = factor.T @ block
+        if isinstance(term, CP):
+            added = CP(term.weights, blocks).to_dense()
+        else:
+            added = term.core
+            for mode, block in enumerate(blocks):
+                added = added if block is None else mode_dot(added, block, mode)
+        added = pad(added, core.shape)
+        added[tuple(map(slice, core.shape))] += core
         return DensePart(added, factors)
+
+    def renumbered(self, ids: list[Integers | None]) -> "DensePart":
+        core, factors = self.core, list(self.factors)
+        for mode, (factor, new) in enumerate(zip(factors, ids, strict=True)):
+            if factor is None:
+                core = renumber(core, mode, new)
+            else:
+                factors[mode] = renumber(factor, 0, new)
+        return DensePart(core, factors)
 
     def without(self, mode: int, ids: Integers) -> "DensePart":
         """Set the slices with these ids to zero."""
@@ -112,10 +146,6 @@ class DensePart:
         before = float(np.vdot(self.core, self.core))
         lost2 = max(before - float(np.vdot(core, core)), 0.0) + 1e-14 * before
         return DensePart(core, factors), math.sqrt(lost2)
-
-    def as_tucker(self) -> Tucker:
-        pairs = zip(self.factors, self.core.shape, strict=True)
-        return Tucker(self.core, [np.eye(size) if f is None else f for f, size in pairs])
 
     def at(self, coords: list[Integers]) -> Floats:
         """The values at cells given as one array of ids a mode; 0 beyond the shape."""

@@ -21,6 +21,7 @@ TALLY = np.dtype(
         ("shift", "f8"),
         # As the last refresh left them
         ("norm2", "f8"),  # ||A||^2
+        ("gross2", "f8"),  # the summed squares of its parts, which rounding is relative to
         ("error2", "f8"),  # ||A||^2 - ||C||^2
         # Since then
         ("growth2", "f8"),  # the change in ||cells||^2
@@ -30,6 +31,7 @@ TALLY = np.dtype(
         ("dense_outside", "f8"),  # and outside them
         ("cells", "i8"),
         ("ids", "i8"),
+        ("refreshes", "i8"),
         ("has_dense", "i8"),
         ("signed", "i8"),  # whether any value was ever negative
         # What `absorb` says of its last call

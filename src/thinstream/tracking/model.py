@@ -1,55 +1,71 @@
 """What StreamingSVD and StreamingTucker share: a Tucker model of any order under updates."""
 
+import copy
 import math
+from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thinstream import settings
-from thinstream.algebra import Events, Outer, Tucker, devices
+from thinstream.algebra import Events, Tucker, devices
 from thinstream.algebra.arrays import Floats, Integers
-from thinstream.algebra.updates import as_coords, as_floats, require_finite, require_ids
+from thinstream.algebra.updates import as_coords
 from thinstream.errors import InputError
-from thinstream.tracking import layout as at
-from thinstream.tracking import subspace
-from thinstream.tracking.dense import pad
+from thinstream.tracking import changes, readout, rules
+from thinstream.tracking.changes import writable
+from thinstream.tracking.ranks import as_ranks
 from thinstream.tracking.retained import Retained
+from thinstream.tracking.tracker import Rule, Tracker
+from thinstream.tracking.window import Window
 
-MAX_RANK = 2000
 _NONE = np.empty(0)
-_SPARSE = 0.1  # arrays with a smaller share of nonzeros are kept as cells
-_SMALL = 4096  # and so are arrays with fewer cells
-
-
-def _writable(array: NDArray[Any]) -> NDArray[Any]:
-    """Kernels only read their input, but a read-only array would compile each a second time."""
-    return array if array.flags.writeable else array.copy()
-
-
-def _require_range(name: str, peak: float) -> None:
-    if peak > at.MAX_VALUE:
-        raise InputError(f"{name} reaches {peak:g}, and the limit is {at.MAX_VALUE:g}")
+_SETTINGS = ("ranks", "half_life", "window", "window_events", "rule")
+_RULES = ("Brand", "KochLubich", "SparseBrand")
 
 
 class TrackedModel:
-    """The leading structure of a tensor A that is the decayed sum of all updates so far."""
+    """The leading structure of a tensor A that is the sum of all updates, decayed or windowed."""
 
     def __init__(
-        self, ranks: tuple[int, ...], half_life: float | None, memory: int | str, device: str
+        self,
+        ranks: Sequence[int],
+        half_life: float | None = None,
+        window: float | None = None,
+        window_events: int | None = None,
+        rule: Rule | None = None,
+        memory: int | str = "1GB",
+        *,
+        device: str = "cpu",
     ) -> None:
-        self.ranks = ranks
-        self.half_life = half_life
+        self.ranks, self.order = as_ranks(ranks), len(ranks)
         if half_life is not None:
-            self.half_life = settings.positive_number("half_life", half_life)
-        self.memory = settings.byte_count("memory", memory)
-        self._rule = Retained(ranks, self.half_life, self.memory, devices.library(device))
-        self._device = device
+            half_life = settings.positive_number("half_life", half_life)
+        if window is not None:
+            window = settings.positive_number("window", window)
+        if window_events is not None:
+            window_events = settings.whole_number("window_events", window_events, 1, 2**50)
+        if window and window_events:
+            raise InputError("give window or window_events, not both")
+        if rule is not None and type(rule).__name__ not in _RULES:
+            known = ", ".join(f"ts.{name}()" for name in _RULES)
+            raise InputError(f"rule must be None or one of {known}, not {rule!r}")
+        self.half_life, self.window, self.window_events = half_life, window, window_events
+        self.rule, self.memory = rule, settings.byte_count("memory", memory)
+        length = window or window_events
+        self._log = Window(self.order, length, not window, self.memory) if length else None
+        self._tracker: Tracker = (
+            Retained(self.ranks, half_life, self.memory, evicts=not length)
+            if rule is None
+            else rule.start(self.ranks, half_life, self.memory)
+        )
         self._single: bool | None = None  # whether every update so far was float32
-        if self.memory < (least := self._rule.least_memory):
-            raise InputError(
-                f"memory={memory!r} is too small for this rank: give {least / 1e6:.2f}MB or more"
-            )
+        self._ticked = False  # whether any came without a time
+        self.device = device
+
+    # Changing
 
     def update(self, change: Any, time: float | None = None) -> Self:
         """Add `Events`, an `Outer`, a SciPy sparse array or a dense array to A.
@@ -57,159 +73,195 @@ class TrackedModel:
         `time` dates the whole change. Without it each event takes one tick, and an array or an
         `Outer` takes one in all. A change that is refused leaves the model as it was.
         """
-        if isinstance(change, Events):
+        if not isinstance(change, Events):
+            self._add(*changes.checked(change, self.order), time)
+            return self
+        coords, values, times = change.coords, change.values, change.times
+        if time is not None:
+            if times is not None:
+                raise InputError("give the events' times or time=, not both")
+            times = np.full(len(coords), changes.as_time(time))
+        if not len(coords):
             if time is not None:
-                if change.times is not None:
-                    raise InputError("give the events' times or time=, not both")
-                self._add_cells(change, self._time(time), ())
-            elif len(change.coords):
-                self._add_events(change)
-        elif isinstance(change, Outer):
-            self._add_outer(change.factors, self._time(time))
-        elif hasattr(change, "tocoo"):
-            self._require_order("the sparse array", change.ndim)
-            self._add_cells(Events.from_sparse(change), self._time(time), change.shape)
-        elif hasattr(change, "__array__") and not hasattr(change, "columns"):
-            self._add_array(as_floats("the array", change), self._time(time))
-        else:
-            raise InputError(
-                "update takes Events, Outer, a SciPy sparse array or a NumPy array, "
-                f"not {type(change).__name__}; Stream takes tables"
-            )
+                self._add(*changes.checked(change, self.order), time)
+            return self
+        single = values is not None and values.itemsize == 4
+        values = _NONE if values is None else values.astype(float) if single else writable(values)
+        times = _NONE if times is None else writable(times)
+        if self._log is not None:
+            changes.check_events(change, self.order)
+            self._log.add_events(self._tracker, coords, values, times)
+        elif not self._tracker.add_events(writable(coords), values, times):
+            changes.check_events(change, self.order)
+        self._single = single and self._single is not False
+        if times is _NONE:
+            self._ticked = True
         return self
 
-    def _add_events(self, events: Events) -> None:
-        values, times = events.values, events.times
-        single = values is not None and values.itemsize == 4
-        values = _NONE if values is None else values.astype(float) if single else _writable(values)
-        times = _NONE if times is None else _writable(times)
-        if not self._rule.add_events(_writable(events.coords), values, times):
-            events.check(self.order)
-            self._require_ids(events.coords)
-            _require_range("values", np.abs(values).max())
-        self._single = single and self._single is not False
-
-    def _add_cells(self, events: Events, time: float, shape: tuple[int, ...]) -> None:
-        if len(events):
-            self._add_events(Events(events.coords, events.values, time))
-        self._rule.extend(shape, time)
-
-    def _add_array(self, array: Floats, time: float) -> None:
-        self._require_order("the array", array.ndim)
-        peak = float(max(array.max(initial=0), -array.min(initial=0)))
-        if not math.isfinite(peak):
-            require_finite("array", array)
-        _require_range("the array", peak)
-        if array.size < _SMALL or np.count_nonzero(array) < _SPARSE * array.size:
-            self._add_cells(Events(np.argwhere(array), array[array != 0]), time, array.shape)
+    def _add(self, change: changes.Change, single: bool | None, time: float | None) -> None:
+        when = (self.now or 0.0) + 1 if time is None else changes.as_time(time)
+        if self._log is None:
+            change.add_to(self._tracker, when)
         else:
-            self._rule.add_block(array, peak, time)
-            self._single = array.itemsize == 4 and self._single is not False
-
-    def _add_outer(self, factors: list[Floats], time: float) -> None:
-        self._require_order("Outer", len(factors))
-        for mode, factor in enumerate(factors):
-            require_finite(f"Outer's factor {mode}", factor)
-        shape = tuple(map(len, factors))
-        peaks = np.array([np.abs(factor).max(axis=0, initial=0) for factor in factors], float)
-        with np.errstate(over="ignore", invalid="ignore"):
-            strengths = np.nan_to_num(peaks.prod(axis=0), posinf=math.inf)
-        _require_range("Outer", peak := strengths.max(initial=0))
-        single = all(f.itemsize == 4 for f in factors) and self._single is not False
-        used = strengths > 0
-        units = [f[:, used] / largest[used] for f, largest in zip(factors, peaks, strict=True)]
-        cells = np.prod([np.count_nonzero(unit, axis=0) for unit in units], 0, float).sum()
-        if cells <= max(_SMALL, sum(unit.size for unit in units)):
-            self._add_cells(_cells_of(units, strengths[used]), time, shape)
-        else:
-            self._rule.add_outer([units[0] * (strengths[used] / peak), *units[1:]], peak, time)
-        self._single = single
-
-    def _time(self, time: float | None) -> float:
-        if time is None:
-            return (self.now or 0.0) + 1
-        value = as_floats("time", time)
-        if value.ndim or not np.isfinite(value):
-            raise InputError(f"time must be one finite number, not {time!r}")
-        return float(value)
-
-    def _require_order(self, name: str, order: int) -> None:
-        if order != self.order:
-            raise InputError(f"{name} has order {order}, but the model has order {self.order}")
-
-    def _require_ids(self, coords: NDArray[np.int64]) -> None:
-        require_ids(coords, self.order)
-        if coords.max(initial=0) > at.MAX_ID:
-            raise InputError(f"the id {coords.max()} is above the limit of 2**56 - 1")
-
-    def predict(self, coords: ArrayLike) -> Floats:
-        """The model at the (n, order) cells `coords`, and 0 where an id is new. O(core) a cell."""
-        cells = _writable(as_coords(coords))
-        out = np.empty(len(cells))
-        if not self._rule.predict(cells, out):
-            self._require_ids(cells)
-        return out.astype(np.float32) if self._single else out
+            self._log.add(self._tracker, change, when)
+        self._ticked |= time is None
+        if single is not None:
+            self._single = single and self._single is not False
 
     def refresh(self) -> Self:
-        """Converge now, to the singular values that a batch method would give."""
-        self._rule.refresh(converge=True)
+        """Converge now, to what a batch method would give for the retained data."""
+        self._tracker.converge()
         return self
 
     def forget(self, mode: int, ids: ArrayLike) -> None:
         """Set A to zero wherever `mode` has one of these ids, so that they can be used anew."""
-        mode = settings.whole_number("mode", mode, 0, self.order - 1)
-        numbers = as_coords(np.reshape(ids, (-1, 1)))[:, 0]
-        if (unknown := numbers[(numbers < 0) | (numbers >= self.shape[mode])]).size:
-            raise InputError(f"mode {mode} has no id {unknown[0]}; its size is {self.shape[mode]}")
-        self._rule.forget(mode, numbers)
+        mode, numbers = self._mode(mode), self._existing(mode, ids)
+        self._tracker.forget(mode, numbers)
+        if self._log is not None:
+            self._log.forget(mode, numbers)
+
+    def append(self, mode: int, values: Any, time: float | None = None) -> int:
+        """Give a row, column or slice the next id of `mode`, and return that id.
+
+        `values` is an array, a sparse array or `Events` without `mode`; or with it, for several.
+        """
+        first = self.shape[self._mode(mode)]
+        self._add_slices(mode, first, changes.slices(values, mode, self.order)[0], time)
+        return first
+
+    def replace(self, mode: int, id: int, values: Any, time: float | None = None) -> None:
+        """Set the row, column or slice `id` of `mode` to `values`."""
+        cells, _ = changes.slices(values, self._mode(mode), self.order)
+        if np.ndim(id) or cells.shape[mode] != 1:
+            raise InputError("replace takes one id and one row, column or slice")
+        self._existing(mode, id)
+        when = None if time is None else changes.as_time(time)
+        if self._log is not None:
+            self._log.require_room(self._tracker, len(cells.coords))
+        self.forget(mode, id)
+        self._add_slices(mode, id, cells, when)
+
+    def delete(self, mode: int, ids: ArrayLike) -> None:
+        """Empty these rows, columns or slices. Other ids keep their numbers."""
+        self.forget(mode, ids)
+
+    def _add_slices(self, mode: int, first: int, cells: changes.Cells, time: float | None) -> None:
+        shift = first * (np.arange(self.order) == mode)
+        shape = tuple((cells.shape + shift).tolist())
+        single = cells.values.itemsize == 4 if len(cells.values) else None
+        self._add(changes.Cells(cells.coords + shift, cells.values, shape), single, time)
+
+    def _rerank(self, ranks: Sequence[int]) -> Self:
+        checked = as_ranks(ranks)
+        if len(checked) != self.order:
+            raise InputError(f"ranks must have a number for each of {self.order} modes")
+        self._tracker, self.ranks = self._tracker.reranked(checked), checked
+        return self
+
+    @classmethod
+    def merged(
+        cls, models: Sequence[Self], ids: Sequence[Sequence[Integers | None] | None] | None = None
+    ) -> Self:
+        """A new model of the sum of the `models`' data, each decayed to the latest time.
+
+        `ids[shard][mode][i]` is the merged id for that shard's id i; None keeps the ids.
+        """
+        first = models[0]
+        for name in _SETTINGS:
+            if len(found := {getattr(model, name): None for model in models}) > 1:
+                raise InputError(f"the models differ in {name}: {' and '.join(map(str, found))}")
+        forgets = first.half_life or first.window or first.window_events
+        if forgets and len(models) > 1 and any(model._ticked for model in models):
+            raise InputError("models with a half-life or a window merge only with explicit times")
+        new = type(first).__new__(type(first))
+        memory = max(model.memory for model in models)
+        TrackedModel.__init__(new, *(getattr(first, name) for name in _SETTINGS), memory)  # type: ignore[call-arg]
+        for model, maps in zip(models, ids or [None] * len(models), strict=True):
+            given = list(maps or [None] * new.order)
+            new._tracker.add_shard(model._tracker, given)
+            if new._log is not None and model._log is not None:
+                new._log.add_shard(model._log, given)
+        singles = [model._single for model in models if model._single is not None]
+        new._single, new._ticked = all(singles) if singles else None, any(m._ticked for m in models)
+        new._tracker.converge()
+        if new._log is not None:
+            new._log.expire(new._tracker)
+            new._tracker.converge()
+        return new
+
+    # Reading
+
+    def predict(self, coords: ArrayLike) -> Floats:
+        """The model at the (n, order) cells `coords`, and 0 where an id is new. O(core) a cell."""
+        cells = writable(as_coords(coords))
+        out = np.empty(len(cells))
+        if not self._tracker.predict(cells, out):
+            changes.check_events(Events(cells), self.order)
+        return out.astype(np.float32) if self._single else out
+
+    def project(self, mode: int, values: Any) -> Floats:
+        """The factor row that fits a new row, column or slice best; the model does not change.
+
+        `values` is as for `append`. For a row x of a matrix this is x V / s.
+        """
+        cells, one = changes.slices(values, self._mode(mode), self.order)
+        rows = readout.fold_in(*self._tracker.model(), self._result_ranks(), mode, cells)
+        return (rows[0] if one else rows).astype(self.dtype)
+
+    def _result_ranks(self) -> tuple[int, ...]:
+        ranks = tuple(map(min, self.ranks, self.shape))
+        return (min(ranks),) * 2 if self.order == 2 else ranks
+
+    def _tucker(self) -> Tucker:
+        return readout.spread(*self._tracker.model(), self._result_ranks(), self.shape, self.dtype)
+
+    def retained(self) -> Events:
+        """The retained sparse cells, with their present values. A `rule` retains none."""
+        if not isinstance(self._tracker, Retained):
+            return Events(np.empty((0, self.order), np.int64), _NONE)
+        cells = self._tracker.data.cells
+        return Events(np.column_stack(cells.coords()), cells.values * self._tracker.unit)
 
     def faded(self, mode: int) -> NDArray[np.bool_]:
         """For each id of `mode`, whether nothing of it is retained."""
-        mode = settings.whole_number("mode", mode, 0, self.order - 1)
-        faded = np.ones(self.shape[mode], bool)
-        faded[self._rule.cells.numbers()[mode]] = False
+        faded = np.ones(self.shape[self._mode(mode)], bool)
+        faded[(self._log or self._tracker).held(mode)] = False
         return faded
 
-    def _tucker(self) -> Tucker:
-        """The model in HOSVD form, with a row for every id."""
-        (core, rows), ids = self._rule.model()
-        rotations, core = subspace.diagonalise(core)
-        ranks = tuple(map(min, self.ranks, self.shape))
-        if self.order == 2:
-            ranks = (min(ranks),) * 2
-        factors = [
-            _spread(block @ rotation[:, :rank], numbers, size, rank, self.dtype)
-            for block, rotation, numbers, size, rank in zip(
-                rows, rotations, ids, self.shape, ranks, strict=True
-            )
-        ]
-        core = pad(subspace.leading(core, ranks), ranks) * self._rule.unit
-        return Tucker(core.astype(self.dtype), factors)
+    def _mode(self, mode: int) -> int:
+        return settings.whole_number("mode", mode, 0, self.order - 1)
+
+    def _existing(self, mode: int, ids: ArrayLike) -> Integers:
+        numbers, size = as_coords(np.reshape(ids, (-1, 1)))[:, 0], self.shape[mode]
+        if (unknown := numbers[(numbers < 0) | (numbers >= size)]).size:
+            raise InputError(f"mode {mode} has no id {unknown[0]}; its size is {size}")
+        return numbers
 
     @property
     def error(self) -> float:
         """||A - model|| / ||A|| in the Frobenius norm; an upper bound unless `error_is_exact`."""
-        error = self._rule.error()
-        return error + 2.0**-22 if self._single and error else error  # results are rounded
+        error = self._tracker.error()
+        return math.hypot(error, 2.0**-22) if self._single and error else error  # for rounding
 
     @property
     def error_is_exact(self) -> bool:
         """Whether all of A is retained, which makes `error` exact up to rounding."""
-        return self._rule.lost == 0
+        return self._tracker.exact
+
+    @property
+    def error_estimate(self) -> float:
+        """`error` where that is exact, and otherwise an estimate from a small sketch of A."""
+        return self.error if self.error_is_exact else min(self._tracker.error_estimate(), self.error)
 
     @property
     def norm(self) -> float:
-        """The Frobenius norm of what is retained of A."""
-        return self._rule.norms()[0] * self._rule.unit
-
-    @property
-    def order(self) -> int:
-        return len(self.ranks)
+        """The Frobenius norm of A; of what is known of it, unless `error_is_exact`."""
+        return self._tracker.norm()
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The largest id of each mode, plus 1."""
-        return tuple(self._rule.modes[:, at.SIZE].tolist())
+        return self._tracker.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -219,18 +271,17 @@ class TrackedModel:
     @property
     def now(self) -> float | None:
         """The latest time seen."""
-        now = float(self._rule.tally["now"])
-        return now if now > -math.inf else None
+        return self._tracker.now if self._tracker.now > -math.inf else None
 
     @property
     def cells(self) -> int:
         """How many sparse cells are retained."""
-        return len(self._rule.cells)
+        return self._tracker.cells or (0 if self._log is None else len(self._log.log))
 
     @property
     def nbytes(self) -> int:
         """How much of `memory` is in use."""
-        return self._rule.nbytes
+        return self._tracker.nbytes + (0 if self._log is None else self._log.nbytes)
 
     @property
     def device(self) -> str:
@@ -239,15 +290,23 @@ class TrackedModel:
 
     @device.setter
     def device(self, device: str) -> None:
-        self._rule.xp, self._device = devices.library(device), device
+        if isinstance(self._tracker, Retained):
+            self._tracker.xp = devices.library(device)
+        elif device != "cpu":
+            raise InputError(f"device={device!r} is for the default rule; {self.rule} uses the CPU")
+        self._device = device
+
+    # Saving
 
     def to_state(self) -> dict[str, Any]:
-        return {
-            "ranks": self.ranks,
-            "half_life": self.half_life,
+        rule: Any = self.rule
+        return {name: getattr(self, name) for name in _SETTINGS} | {
+            "rule": rule and {"name": type(rule).__name__, "options": asdict(rule)},
             "memory": self.memory,
             "float32": self._single,
-            "retained": self._rule.to_state(),
+            "ticked": self._ticked,
+            "tracker": self._tracker.to_state(),
+            "log": self._log and self._log.to_state(),
         }
 
     @classmethod
@@ -259,35 +318,20 @@ class TrackedModel:
     def __getstate__(self) -> dict[str, Any]:
         return self.to_state()
 
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ranks = tuple(settings.whole_number("rank", rank, 1, MAX_RANK) for rank in state["ranks"])
-        settings.whole_number("order", len(ranks), 2, at.MAX_ORDER)
-        TrackedModel.__init__(self, ranks, state["half_life"], state["memory"], "cpu")
-        self._single = state["float32"]
-        self._rule.restore(state["retained"])
+        given = {name: state[name] for name in (*_SETTINGS, "memory")}
+        if rule := state["rule"]:
+            given["rule"] = getattr(rules, _RULES[_RULES.index(rule["name"])])(**rule["options"])
+        TrackedModel.__init__(self, **given)
+        self._single, self._ticked = state["float32"], state["ticked"]
+        self._tracker.restore(state["tracker"])
+        if self._log is not None:
+            self._log.restore(state["log"])
 
     def __repr__(self) -> str:
         rank = f"rank {self.ranks[0]}" if self.order == 2 else f"ranks {self.ranks}"
         error = f"error {'' if self.error_is_exact else 'at most '}{self.error:.4g}"
         return f"<{type(self).__name__}: shape {self.shape}, {rank}, {error}>"
-
-
-def _cells_of(factors: list[Floats], weights: Floats) -> Events:
-    """The nonzero cells of a weighted sum of outer products."""
-    coords, values = [np.empty((0, len(factors)), np.int64)], [np.empty(0)]
-    for term, weight in enumerate(weights):
-        grid = np.meshgrid(*(np.flatnonzero(factor[:, term]) for factor in factors), indexing="ij")
-        coords.append(np.stack(grid, axis=-1).reshape(-1, len(factors)))
-        entries = (factor[ids.ravel(), term] for factor, ids in zip(factors, grid, strict=True))
-        values.append(math.prod(entries, start=weight))
-    return Events(np.concatenate(coords), np.concatenate(values))
-
-
-def _spread(rows: Floats, ids: Integers, size: int, rank: int, dtype: np.dtype[Any]) -> Floats:
-    """A (size, rank) factor with `rows` at `ids`, completed by orthonormal columns if short."""
-    live = rows.shape[1]
-    factor = np.zeros((size, rank))
-    factor[ids, :live] = rows
-    if live < rank:  # vectors on the first `rank` ids have room to be orthogonal to the rest
-        factor[:rank, live:] = np.linalg.qr(factor[:rank, :live], mode="complete").Q[:, live:]
-    return factor.astype(dtype, copy=False)

@@ -1,6 +1,8 @@
 """The retained tensor as a refresh sees it: something to multiply by, on the host or a GPU."""
 
 import math
+import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -9,28 +11,55 @@ from thinstream.algebra.arrays import Array, Floats, Integers, namespace
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.compiling import kernel
 from thinstream.tracking.dense import DensePart
-from thinstream.tracking.lanes import LANES, add_scaled
-
-_CHUNK = 1 << 22  # Kronecker weights held at once
+from thinstream.tracking.lanes import LANES, add_scaled, set_scaled
 
 
 @kernel()
-def scatter(out: Array, places: Array, mode: int, weights: Array, other: int, basis: Array) -> None:
-    """out[places[c, mode], p, :] += weights[c, p] * basis[places[c, other], :] for each cell c."""
-    count, width = weights.shape[1], basis.shape[1]
-    if count == 1 and width == 2 * LANES:  # a matrix at the usual ranks, with no inner loop
+def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: Array) -> None:
+    """out[places[c, mode]] += values[c] * basis[places[c, 1 - mode]] for each cell c."""
+    width = basis.shape[1]
+    if width == 2 * LANES:  # the usual ranks, with no inner loop
         for cell in range(len(places)):
-            to, start = places[cell, mode] * width, places[cell, other] * width
-            weight = weights[cell, 0]
-            add_scaled(out, to, weight, basis, start)
-            add_scaled(out, to + LANES, weight, basis, start + LANES)
+            to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
+            value = values[cell]
+            add_scaled(out, to, value, basis, start)
+            add_scaled(out, to + LANES, value, basis, start + LANES)
         return
     for cell in range(len(places)):
-        to, start = places[cell, mode] * count * width, places[cell, other] * width
-        for fibre in range(count):
-            weight = weights[cell, fibre]
-            for lane in range(0, width, LANES):
-                add_scaled(out, to + fibre * width + lane, weight, basis, start + lane)
+        to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
+        for lane in range(0, width, LANES):
+            add_scaled(out, to + lane, values[cell], basis, start + lane)
+
+
+@kernel()
+def scatter_tensor(
+    out: Array, first: int, places: Array, values: Array, mode: int, others: Array, rows: Array
+) -> None:
+    """Add to `out[places[c, mode] - first]`, where that exists, values[c] times the Kronecker
+    product of the cell's rows in the other modes.
+
+    `others` has, for each of those, its number, and where its basis starts in `rows`, and its width.
+    """
+    length, width = out.shape[1], others[-1, 2]
+    weights = np.empty(length // width + LANES)
+    for cell in range(len(places)):
+        row = places[cell, mode] - first
+        if not 0 <= row < len(out):
+            continue
+        weights[0], count = values[cell], 1
+        for other in range(len(others) - 1):
+            size = others[other, 2]
+            start = others[other, 1] + places[cell, others[other, 0]] * size
+            for index in range(count - 1, -1, -1):
+                weight = weights[index]
+                for lane in range(0, size, LANES):
+                    set_scaled(weights, index * size + lane, weight, rows, start + lane)
+            count *= size
+        start = others[-1, 1] + places[cell, others[-1, 0]] * width
+        for lane in range(0, width, LANES):
+            to = row * length + lane
+            for fibre in range(count):
+                add_scaled(out, to + fibre * width, weights[fibre], rows, start + lane)
 
 
 @kernel()
@@ -57,11 +86,9 @@ class Operand:
         self.shape = shape
         self.places, self.values = xp.asarray(places), xp.asarray(values)
         self.xp = namespace(self.values)
-        self._scatter, self._accumulate = scatter, accumulate
+        self._kernels = sys.modules[__name__]
         if xp is not np:
-            from thinstream.tracking import cuda
-
-            self._scatter, self._accumulate = cuda.scatter, cuda.accumulate
+            self._kernels = import_module("thinstream.tracking.cuda")
         self._squares = self.values * self.values
         self.gross2 = self.norm2 = float(self._squares.sum())
         self.core = None
@@ -79,7 +106,7 @@ class Operand:
     def energies(self, mode: int) -> Array:
         """The squared norm of each slice along `mode`."""
         out = self.xp.zeros(self.shape[mode])
-        self._accumulate(out, self.places, mode, self._squares)
+        self._kernels.accumulate(out, self.places, mode, self._squares)
         if self.core is not None:
             matrix, factor = unfold(self.core, mode), self.factors[mode]
             if factor is None:
@@ -88,25 +115,28 @@ class Operand:
                 out[self.rows[mode]] += ((factor @ (matrix @ matrix.T)) * factor).sum(axis=1)
         return out
 
-    def contract(self, mode: int, bases: list[Array]) -> Array:
-        """The unfolding along `mode`, after projecting every other mode on its basis."""
+    def contract(self, mode: int, bases: list[Array], band: slice | None = None) -> Array:
+        """The unfolding along `mode`, or a `band` of its rows, with the other modes projected."""
         others = [axis for axis in range(len(bases)) if axis != mode]
-        *leading, last = others
-        count = math.prod(bases[axis].shape[1] for axis in leading)
-        out = self.xp.zeros((self.shape[mode], count * bases[last].shape[1]))
-        step = max(1, _CHUNK // count if leading else len(self.values))
-        for start in range(0, len(self.values), step):
-            places = self.places[start : start + step]
-            weights = self.values[start : start + step, None]
-            for axis in leading:
-                rows = bases[axis].take(places[:, axis], axis=0)
-                weights = (weights[:, :, None] * rows[:, None, :]).reshape(len(places), -1)
-            self._scatter(out, places, mode, weights, last, bases[last])
+        widths = [bases[axis].shape[1] for axis in others]
+        first, end = (band.start, band.stop) if band else (0, self.shape[mode])
+        out = self.xp.zeros((end - first, math.prod(widths)))
+        if len(self.values) and len(others) == 1:
+            self._kernels.scatter_matrix(out, self.places, self.values, mode, bases[others[0]])
+        elif len(self.values):
+            starts = np.cumsum([0, *(bases[axis].size for axis in others[:-1])])
+            rows = self.xp.concat([bases[axis].ravel() for axis in others])
+            layout = np.column_stack([others, starts, widths])
+            self._kernels.scatter_tensor(out, first, self.places, self.values, mode, layout, rows)
         if self.core is not None:
             core = self.core
             for axis in others:
                 basis, factor = bases[axis][self.rows[axis]].T, self.factors[axis]
                 core = mode_dot(core, basis if factor is None else basis @ factor, axis)
             matrix, factor = unfold(core, mode), self.factors[mode]
-            out[self.rows[mode]] += matrix if factor is None else factor @ matrix
+            slots = self.rows[mode]
+            inside = (slots >= first) & (slots < end) if band else slice(None)
+            out[slots[inside] - first] += (
+                matrix[inside] if factor is None else factor[inside] @ matrix
+            )
         return out

@@ -75,7 +75,8 @@ class Tracker(Protocol):
     def add_shard(self, other: Self, ids: list[Integers | None]) -> None:
         """Add the A of `other`, which has equal settings, decaying both to the later `now`.
 
-        Its id i of a mode becomes `ids[mode][i]`, or stays where that is None.
+        Its id i of a mode becomes `ids[mode][i]`, or stays where that is None. `converge`
+        follows the last shard.
         """
 
     def to_state(self) -> dict[str, Any]: ...
