@@ -22,9 +22,13 @@ _INT = ir.IntType(32)
 intrinsic: Any = extending.intrinsic  # callers do not pass the typing context that it declares
 
 
+def padded(width: int) -> int:
+    return -(-width // WIDTH) * WIDTH
+
+
 def padded_zeros(rows: int, rank: int) -> Floats:
     """A zero matrix of `rank` columns or a few more, whose rows start on cache lines."""
-    columns = -(-rank // WIDTH) * WIDTH
+    columns = padded(rank)
     memory = np.zeros(rows * columns + WIDTH)
     skip = -memory.ctypes.data // memory.itemsize % WIDTH
     return memory[skip : skip + rows * columns].reshape(rows, columns)
@@ -53,6 +57,11 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
+
+
+def _fill(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_VECTOR(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, WIDTH)(None))
 
 
 @intrinsic
@@ -89,12 +98,25 @@ def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def spread(typing: Any, value: Any) -> Any:
     """`value` in every lane."""
+    return _LANES(types.float64), lambda context, builder, signature, args: _fill(builder, args[0])
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), args[0], _INT(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(_INT, WIDTH)(None))
 
-    return _LANES(types.float64), build
+@intrinsic
+def add_scaled(typing: Any, target: Any, to: Any, scale: Any, source: Any, start: Any) -> Any:
+    """target.flat[to : to + WIDTH] += scale * source.flat[start : start + WIDTH], unchecked."""
+    if any(array.dtype != types.float64 or array.layout != "C" for array in (target, source)):
+        return None
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def address(array: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, args[array]).data
+            return builder.bitcast(builder.gep(data, [args[array + 1]]), _VECTOR.as_pointer())
+
+        old, term = (builder.load(address(array), align=8, typ=_VECTOR) for array in (0, 3))
+        term = builder.fmul(_fill(builder, args[2]), term, flags=("contract",))
+        builder.store(builder.fadd(old, term, flags=("contract",)), address(0), align=8)
+
+    return types.void(target, types.intp, types.float64, source, types.intp), build
 
 
 @intrinsic
