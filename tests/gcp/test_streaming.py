@@ -163,11 +163,56 @@ def test_under_the_logit_a_slice_of_zeros_has_low_odds(feed, rng):
 
 def test_new_ids_are_learned(new, planted):
     data, truth = planted("poisson", (12, 10, 8, 60), scale=5)
-    model = new(half_life=5, solver=new()._problem.adam and ts.Adam())
+    model = new(half_life=5, solver=new().to_state()["adam"] and ts.Adam())
     for t in range(60):
         model.update(data[:9, :, :6, t] if t < 8 else data[..., t])
     late = np.argwhere(np.ones((3, 10, 8))) + np.array([9, 0, 0])
     assert np.corrcoef(model.predict(late), truth.to_dense()[9:, ..., -1].ravel())[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("slices", [3, 8], ids=["warming up", "running"])
+def test_a_forgotten_id_is_empty_and_can_be_used_anew(new, slices, planted, feed):
+    data, truth = planted("poisson", (12, 10, 8, 60), scale=5)
+    model = new(half_life=5, solver=new().to_state()["adam"] and ts.Adam())
+    feed(model, data[..., :slices])
+    cells = np.argwhere(np.ones((12, 10, 8)))
+    gone, before = cells[:, 1] == 4, model.predict(cells)
+    model.forget(1, [4])
+    after = model.predict(cells)
+    assert np.abs(after[gone]).max() < 1e-3 * before.max()
+    assert np.linalg.norm((after - before)[~gone]) < 0.1 * np.linalg.norm(before)
+    assert np.flatnonzero(model.faded(1)).tolist() == [4]
+    data[:, 4] = data[:, 7]
+    feed(model, data[..., slices:])
+    assert (
+        np.corrcoef(model.predict(cells[gone]), truth.to_dense()[:, 7, :, -1].ravel())[0, 1] > 0.9
+    )
+
+
+@pytest.mark.parametrize("slices", [3, 8], ids=["warming up", "running"])
+def test_a_model_recovers_from_forgetting_every_id(new, slices, counts, feed):
+    model = feed(new(half_life=5), counts[..., :slices])
+    model.forget(2, range(8))
+    assert np.abs(model.result().to_dense()).max() < 1e-9
+    found = feed(model, np.tile(counts, 4)).result().to_dense()[:12, ..., -1]
+    assert np.corrcoef(found.ravel(), counts[..., -1].ravel())[0, 1] > 0.7
+
+
+def test_ids_fade_after_ten_half_lives():
+    model = ts.StreamingCP(1, half_life=2, shape=(40, 1))
+    for t in range(30):
+        model.update(ts.Events([[t, 0]]))
+    assert np.flatnonzero(~copy.deepcopy(model).faded(0)).tolist() == list(range(10, 30))
+    with pytest.raises(ts.InputError, match="mode 0 has no id 40"):
+        model.forget(0, [40])
+
+
+def test_an_odd_slice_has_the_highest_misfit(planted, feed):
+    data, _ = planted("poisson", scale=3)
+    data[..., 20], data[..., 25] = data[::-1, ..., 20], 0
+    numbers, misfits = copy.deepcopy(feed(ts.StreamingCP(3, warmup=10), data)).misfits()
+    assert numbers.tolist() == [*range(10, 25), *range(26, 40)]
+    assert numbers[misfits.argmax()] == 20
 
 
 def test_an_event_in_a_row_long_silent_has_a_finite_loss(counts, feed):

@@ -238,6 +238,14 @@ class Sampled(Solver):
                 if half:  # a new row's first steps are then no longer than those of the others
                     target[source.shape[0] :, :] = namespace(source).mean(source, axis=0)
 
+    def forget(self, mode: int, ids: Integers) -> float:
+        kept = np.ones((self.shape[mode], 1))
+        kept[ids] = 0
+        descent, on_engine = self.spatial, self.engine.put(kept)
+        for rows in (descent.a, descent.moments):  # of the moments, the mean alone
+            self.model.split(rows, descent.modes)[mode][...] *= on_engine
+        return 1.0
+
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         rng = np.random.default_rng([self.problem.seed, int(self.window.clock[0]), 1])
         x, xp = stack([x]), namespace(self.model.rows)

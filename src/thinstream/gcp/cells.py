@@ -57,6 +57,14 @@ def survey(coords: Integers, sizes: Integers) -> tuple[int, bool]:
 
 
 @kernel()
+def stamp(latest: Integers, coords: Integers, now: int) -> None:
+    """latest[k, i] = now, for each id i that `coords` has in mode k."""
+    for e in range(len(coords)):
+        for k in range(coords.shape[1]):
+            latest[k, coords[e, k]] = now
+
+
+@kernel()
 def merge(table: Integers, coords: Integers, values: Floats) -> int:
     """Add up repeated cells, in place and in order of first appearance. Return how many remain.
 

@@ -8,10 +8,10 @@ and normalised: online expectation-maximisation.
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.algebra.lanes import padded_zeros
 from thinstream.gcp import kernels
 from thinstream.gcp.factors import Factors, Stacked, expand, product, shape_of, weights_in_time
 from thinstream.gcp.kernels import TINY
-from thinstream.gcp.lanes import padded_zeros
 from thinstream.gcp.solver import Effort, Problem, Solver, converge
 from thinstream.gcp.tensors import Shape, Sparse, Tensor, compact
 
@@ -32,9 +32,8 @@ class Counts(Solver):
         for view, factor, size in zip(self.counts.views(), spatial, sums, strict=True):
             used = np.flatnonzero(factor.any(axis=1))  # leaves the pages of unused ids unmapped
             view[used] = factor[used] * (self.totals / (size + TINY))
-        self.gain = np.ones(
-            1
-        )  # decay is lazy: new counts are inflated, where old ones would shrink
+        # Decay is lazy: new counts are inflated, where old ones would shrink.
+        self.gain = np.ones(1)
         self.floor = np.full(1, _FLOOR)
         self.products = padded_zeros(0, problem.rank)
         self.grow(self.counts.shape)
@@ -42,6 +41,14 @@ class Counts(Solver):
     def grow(self, shape: Shape) -> None:
         self.shape, self.counts = shape, self.counts.grown(shape)
         self.sizes = np.array(shape, np.int64)
+
+    def forget(self, mode: int, ids: Integers) -> Floats:
+        views = self.counts.views()
+        views[mode][ids] = 0
+        kept = views[mode].sum(axis=0) / (self.totals + TINY)
+        for view in (*views[:mode], *views[mode + 1 :], self.totals):
+            view *= kept
+        return kept
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         _, values, coords, missing = x.sparse()

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Array, Floats
+from thinstream.algebra.lanes import padded_zeros
 from thinstream.compiling import kernel
 from thinstream.gcp import cells, kernels
-from thinstream.gcp.lanes import padded_zeros
 
 _BETA1, _BETA2 = 0.9, 0.999
 

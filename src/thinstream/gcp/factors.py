@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import padded_zeros
 from thinstream.algebra.results import CP
 from thinstream.gcp import kernels
-from thinstream.gcp.lanes import padded_zeros
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 Factors = list[NDArray[Any]]

@@ -7,8 +7,8 @@
 import numpy as np
 
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import WIDTH, load, prefetch, spread, store, total
 from thinstream.compiling import kernel
-from thinstream.gcp.lanes import WIDTH, load, prefetch, spread, store, total
 
 _AHEAD = 32  # cells between asking for a row and using it
 _BLOCK = 128  # cells whose products stay in the first-level cache between two passes
@@ -178,7 +178,7 @@ def absorb(
         for k in range(len(sizes)):
             smoothing[k, r] = floor / sizes[k]
         smoothing[-1, r] = (1 - floor) / (totals[r] + TINY)
-        s[0, r], s[2, r] = totals[r] / mass + 0.01 / rank, 1.0
+        s[0, r], s[2, r] = totals[r] / (mass + TINY) + 0.01 / rank, 1.0
     _smoothed_products(counts, starts, coords, smoothing, products)
     for e in range(seen, len(coords)):
         y[e] = 1.0

@@ -49,6 +49,12 @@ class LeastSquares(Solver):
         self.p = list(map(extended, self.p, shape))
         self.shape = shape
 
+    def forget(self, mode: int, ids: Integers) -> float:
+        a = self.spatial[mode]
+        a[ids] = self.p[mode][ids] = 0
+        self.grams[mode] = a.T @ a
+        return 1.0
+
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         row, misfit, x, pulled = _temporal_row(x, self.spatial, self.grams, self.nonnegative)
         outer = np.outer(row, row)
@@ -104,6 +110,12 @@ class SparseLeastSquares(Solver):
 
     def grow(self, shape: Shape) -> None:
         self.shape, self.p = shape, self.p.grown(shape)
+
+    def forget(self, mode: int, ids: Integers) -> float:
+        p = self.p.views()[mode]
+        p[ids] = 0
+        self.squares[mode] = p.T @ p
+        return 1.0
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         x, used = compact(x.sparse())

@@ -48,16 +48,20 @@ class Multiplicative(Solver):
         ]
 
     def grow(self, shape: Shape) -> None:
-        for k, size in enumerate(shape):
-            self.spatial[k] = extended(self.spatial[k], size, self.spatial[k].mean(axis=0))
-            self.above[k], self.below[k] = (
-                extended(self.above[k], size),
-                extended(self.below[k], size),
-            )
+        for arrays in (self.spatial, self.above, self.below):
+            arrays[:] = map(extended, arrays, shape)
         self.shape = shape
+
+    def forget(self, mode: int, ids: Integers) -> float:
+        for arrays in (self.spatial, self.above, self.below):
+            arrays[mode][ids] = 0
+        return 1.0
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
         slab = x.dense()
+        for factor in self.spatial:
+            if (new := factor[:, 0] == 0).any():  # they start as a typical row
+                factor[new] = factor[~new].mean(axis=0) if not new.all() else 1 / len(factor)
         first, *others = self.spatial
 
         def sweep(state: Factors) -> tuple[Factors, float]:

@@ -64,6 +64,10 @@ class Solver(ABC):
     def grow(self, shape: Shape) -> None: ...
 
     @abstractmethod
+    def forget(self, mode: int, ids: Integers) -> Floats | float:
+        """Make these ids as if never met. Return what earlier temporal rows must be scaled by."""
+
+    @abstractmethod
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         """Rows of a factor, which the caller must not write to."""
 

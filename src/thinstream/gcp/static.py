@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.devices import library
+from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
 from thinstream.errors import InputError
@@ -14,7 +15,6 @@ from thinstream.gcp import tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
-from thinstream.gcp.lanes import WIDTH
 from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
 from thinstream.gcp.losses import Loss, as_loss
 from thinstream.gcp.multiplicative import Multiplicative

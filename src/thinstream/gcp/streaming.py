@@ -1,39 +1,30 @@
 """`StreamingCP`: generalized CP of a tensor that arrives one time slice after another."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from thinstream.algebra.arrays import Floats, beside, to_host
+from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_coords, require_ids
 from thinstream.errors import InputError
 from thinstream.gcp import tensors
-from thinstream.gcp.adam import Sampled
-from thinstream.gcp.counts import Counts
 from thinstream.gcp.evaluation import total_loss
-from thinstream.gcp.factors import Factors, canonical, extended, shape_of
-from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
+from thinstream.gcp.factors import canonical, shape_of
+from thinstream.gcp.learning import HALF_LIFE, Learner
 from thinstream.gcp.losses import Loss
-from thinstream.gcp.multiplicative import Multiplicative
 from thinstream.gcp.options import Adam
-from thinstream.gcp.renewal import REVIEWED, TESTED, Watch, best_of_both, has_dead
-from thinstream.gcp.solver import Effort, Solver
-from thinstream.gcp.static import choose, pose, read_init, require_room
-from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor
+from thinstream.gcp.recency import Recency
+from thinstream.gcp.static import pose, read_init, require_room
+from thinstream.gcp.tensors import Shape
 from thinstream.gcp.timeline import Timeline
 from thinstream.settings import positive_number, whole_number
 
-HALF_LIFE = 64.0
-_WARM_UP = Effort(sweeps=300, tol=1e-4)
-_LEAST_KEPT = 1e-3  # however long a gap, the old model remains as the start for the new one
-_SOLVERS: dict[str, type[Solver]] = {
-    kind.name: kind for kind in (Counts, LeastSquares, SparseLeastSquares, Multiplicative, Sampled)
-}
+_FADED = 10  # half-lives, after which a slice weighs under a thousandth
 
 
 class StreamingCP:
@@ -62,61 +53,61 @@ class StreamingCP:
         seed: int = 0,
         device: str = "cpu",
     ) -> None:
-        self._problem = pose(rank, loss, nonnegative, seed, solver, device)
+        problem = pose(rank, loss, nonnegative, seed, solver, device)
         if half_life is not None and half_life != math.inf:
             half_life = positive_number("half_life", half_life)
-        self.half_life = half_life or HALF_LIFE
-        self._warmup = None if warmup is None else whole_number("warmup", warmup)
+        warmup = None if warmup is None else whole_number("warmup", warmup)
         limit = None if max_rows is None else whole_number("max_rows", max_rows)
-        self._time = Timeline(self.rank, limit)
-        self._shape = None if shape is None else _read_shape(shape)
-        self._start: Factors | None = None  # `init`, until a slice shows which solver suits
-        self._held: dict[int, Tensor] = {}  # slices of the warm-up or of an alarm, by number
-        self._preview: tuple[Factors, Floats] | None = None  # their fit, while it is current
-        self._solver: Solver | None = None
-        self._watch = Watch()
-        self._nnz = 0.0  # of a typical slice, by which the solver was chosen
-        self._idle = 0  # empty slices since the last other one
+        self._time, self._recency = Timeline(problem.rank, limit), Recency()
+        self._learner = Learner(problem, half_life or HALF_LIFE, warmup, self._time)
         self._single: bool | None = None
-        if init is not None:
-            self._start = read_init(init, self._problem)
-            sizes = shape_of(self._start[:-1])
-            if len(self._shape or sizes) != len(sizes):
-                raise InputError(f"shape is {self._shape}, but init has shape {sizes} without time")
-            self._shape = tuple(map(max, sizes, self._shape or sizes))
-            self._time.extend(self._start[-1])
-        require_room(self.shape, self.rank)
+        least = () if shape is None else _read_shape(shape)
+        if init is None:
+            self._learner.shape = self._make_room(least)
+            return
+        *spatial, time = self._learner.start = read_init(init, problem)
+        sizes = shape_of(spatial)
+        if len(least or sizes) != len(sizes):
+            raise InputError(f"shape is {least}, but init has shape {sizes} without time")
+        self._learner.shape = self._make_room(tuple(map(max, sizes, least or sizes)))
+        self._time.extend(time)
+        for latest, factor in zip(self._recency.views(sizes), spatial, strict=True):
+            latest[factor.any(axis=1)] = len(time)
 
     @property
     def rank(self) -> int:
-        return self._problem.rank
+        return self._learner.problem.rank
+
+    @property
+    def half_life(self) -> float:
+        return self._learner.half_life
 
     @property
     def shape(self) -> Shape:
         """The size of each mode but time; () until a slice gives the order."""
-        return self._shape or ()
+        return self._learner.shape
 
     @property
     def loss(self) -> Loss:
         """The loss. One of your own is not saved in a file: assign it again after loading."""
-        return self._problem.loss
+        return self._learner.problem.loss
 
     @loss.setter
     def loss(self, loss: Loss) -> None:
         if self.loss.name != "custom" or getattr(loss, "name", None) != "custom":
             raise InputError("only a ts.Loss of your own can be replaced, by another such")
-        self._rebuild(loss=replace(loss, nonnegative=self.loss.nonnegative))
+        self._learner.rebuild(loss=replace(loss, nonnegative=self.loss.nonnegative))
 
     @property
     def device(self) -> str:
         """Where the solver runs. A loaded model is on the "cpu"; assign "cuda" to move it."""
-        return self._problem.device
+        return self._learner.problem.device
 
     @device.setter
     def device(self, device: str) -> None:
-        if self._problem.adam is None and device != "cpu":
+        if self._learner.problem.adam is None and device != "cpu":
             raise InputError("only a model with solver=ts.Adam(...) can move to a GPU")
-        self._rebuild(device=pose(self.rank, self.loss, False, 0, None, device).device)
+        self._learner.rebuild(device=pose(self.rank, self.loss, False, 0, None, device).device)
 
     def __len__(self) -> int:
         """The number of slices seen, those of `init` included."""
@@ -141,23 +132,35 @@ class StreamingCP:
         """
         if self.loss.value is _lost:
             _lost(None, None)
-        x, squared_norm, single = tensors.read(data, mask, self.loss, self._shape)
-        if x.shape != self._shape:
-            require_room(x.shape, self.rank)
-        if not squared_norm and not self._learns_from_zeros(x):
-            self._time.append(0.0)
-            self._idle += 1
-        elif self._solver is None and self._start is None:
-            self._hold(x)
-        else:
-            self._learn(x)
-        self._shape = x.shape or None
+        x, squared_norm, single = tensors.read(data, mask, self.loss, self.shape or None)
+        if x.shape != self.shape:
+            self._make_room(x.shape)
+        self._learner.add(x, empty=not squared_norm)
         if squared_norm:
+            self._recency.note(x, len(self))
             self._single = single and self._single is not False
+
+    def forget(self, mode: int, ids: ArrayLike) -> None:
+        """Make these ids of `mode` as if they had never been met, so that they can be used anew."""
+        mode = self._mode(mode)
+        numbers = as_coords(np.reshape(ids, (-1, 1)))[:, 0]
+        if (unknown := numbers[(numbers < 0) | (numbers >= self.shape[mode])]).size:
+            raise InputError(f"mode {mode} has no id {unknown[0]}; its size is {self.shape[mode]}")
+        latest = self._recency.views(self.shape)[mode]
+        latest[numbers] = 0
+        if latest.any():
+            self._learner.forget(mode, numbers)
+        else:
+            self._learner.restart()
+
+    def faded(self, mode: int) -> NDArray[np.bool_]:
+        """For each id of `mode`, whether no slice of the last ten half-lives had it."""
+        latest = self._recency.views(self.shape)[self._mode(mode)]
+        return latest <= max(len(self) - _FADED * self.half_life, 0)
 
     def result(self) -> CP:
         """(weights, factors): descending weights, unit columns, and time last, a row per slice."""
-        spatial, time = self._model()
+        spatial, time = self._learner.model()
         return canonical([*spatial, time], bool(self._single))
 
     def predict(self, coords: ArrayLike) -> Floats:
@@ -174,8 +177,8 @@ class StreamingCP:
             return values
         numbers = cells[:, -1] if timed else np.full(len(cells), len(self) - 1)
         self._require_rows(numbers.min(), numbers.max() + 1)
-        solver = self._solver
-        spatial, time = ([], self._time.rows) if solver else self._model()
+        solver = self._learner.solver
+        spatial, time = ([], self._time.rows) if solver else self._learner.model()
         known = (cells[:, :order] < (solver.shape if solver else self.shape)).all(axis=1)
         terms = time[numbers[known] - self._time.first]
         for mode, ids in enumerate(cells[known, :order].T):
@@ -205,10 +208,10 @@ class StreamingCP:
             raise InputError(f"there are {len(slices)} slices, but {len(masks)} masks")
         start = len(self) - len(slices) if start is None else whole_number("start", start, 0)
         self._require_rows(start, start + len(slices))
-        spatial, time = self._model()
+        spatial, time = self._learner.model()
         losses = np.zeros(len(slices))
         for t, (data, mask) in enumerate(zip(slices, masks, strict=True)):
-            x, squared_norm, _ = tensors.read(data, mask, self.loss, self._shape)
+            x, squared_norm, _ = tensors.read(data, mask, self.loss, self.shape or None)
             if x.shape != self.shape:
                 raise InputError(f"slice {t} has shape {x.shape}, beyond the model's {self.shape}")
             row = time[start + t - self._time.first]
@@ -217,110 +220,25 @@ class StreamingCP:
                 losses[t] = total / (squared_norm or 1.0)
         return losses
 
-    def _learns_from_zeros(self, x: Tensor) -> bool:
-        """Under the logit a zero row means even odds, so a slice of zeros has to be solved."""
-        return self.loss.name == "bernoulli-logit" and math.prod(x.shape or (0,)) > len(x.missing)
+    def misfits(self) -> tuple[Integers, Floats]:
+        """Slice numbers, and how badly the factors fitted each slice before they learned from it.
 
-    def _hold(self, x: Tensor) -> None:
-        """Add a slice to the warm-up, and start the solver once there are enough."""
-        held = self._held | {len(self): tensors.own(x)}
-        enough = len(held) >= self._warmup if self._warmup else _enough(held.values(), self.rank)
-        factors = self._fit(list(held.values()), x.shape) if enough else None
-        self._time.append(0.0)
-        self._held, self._preview, self._idle = held, None, 0
-        if factors is not None:
-            self._place(factors[-1], self._time.rows)
-            self._nnz = sum(map(tensors.nnz, held.values())) / len(held)
-            self._begin(factors)
+        The scale is logarithmic: a rise of 0.1 is a fit about a tenth worse. Empty slices, those
+        of the warm-up and those under `ts.Adam` are not listed.
+        """
+        kept = np.flatnonzero(np.isfinite(self._time.misfits))
+        return kept + self._time.first, self._time.misfits[kept]
 
-    def _begin(self, factors: Factors) -> Solver:
-        """Start a solver from `factors`, which go with the temporal rows kept."""
-        kind = choose(self._problem, shape_of(factors[:-1]), self._nnz)
-        self._solver = kind(self._problem, factors)
-        self._time.rows[:] *= self._solver.scale
-        self._start, self._held, self._watch = None, {}, Watch(at_once=has_dead(factors))
-        return self._solver
+    def _make_room(self, shape: Shape) -> Shape:
+        if shape:
+            require_room(shape, self.rank)
+            self._recency.grow(shape)
+        return shape
 
-    def _learn(self, x: Tensor) -> None:
-        solver = self._solver
-        if solver is None or solver.shape != x.shape:
-            solver = self._solver_for(x)
-        row, misfit = solver.update(x, self._decay(self._idle + 1))
-        self._time.append(row)
-        self._idle = 0
-        if self._problem.adam is None and self._watch.alarmed(misfit):
-            self._held[len(self) - 1] = tensors.own(x)
-            if len(self._held) == REVIEWED:
-                if self._watch.confirmed() and self._renew(solver):
-                    self._watch = Watch(at_once=True)  # what one review misses, the next may find
-                else:
-                    self._watch.settle()
-                self._held = {}
-
-    def _decay(self, slices: int) -> float:
-        return max(0.5 ** (slices / self.half_life), _LEAST_KEPT)
-
-    def _renew(self, solver: Solver) -> bool:
-        """Offer the patterns of the held slices a place. Keep the change if later slices agree."""
-        slices = [tensors.widen(x, solver.shape, self.loss) for x in self._held.values()]
-        *fresh, rows = self._fit(slices[:-TESTED], solver.shape)
-        earlier = self._time.rows[: max(min(self._held) - self._time.first, 0)]
-        recent = earlier[-math.ceil(min(self.half_life, HALF_LIFE)) :]
-        old, new = [*solver.factors(), recent], [*fresh, rows]
-        spatial, from_old, from_new = best_of_both(old, new, self.loss.nonnegative)
-        rows = rows @ from_new
-        rival = type(solver)(self._problem, [*spatial, np.vstack([recent @ from_old, rows])])
-        tested, misfits = zip(
-            *(rival.update(x, self._decay(1)) for x in slices[-TESTED:]), strict=True
-        )
-        if self._watch.beaten(misfits):
-            self._time.rows[:] = self._time.rows @ (from_old * rival.scale)
-            self._place(np.vstack([rows * rival.scale, *tested]), self._time.rows)
-            self._solver = rival
-        return self._solver is rival
-
-    def _fit(self, held: list[Tensor], shape: Shape) -> Factors:
-        """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
-        whole = tensors.stack([tensors.widen(x, shape, self.loss) for x in held])
-        problem = replace(self._problem, adam=None)
-        kind = choose(problem, whole.shape, tensors.nnz(whole))
-        return kind.fit(problem, whole, None, _WARM_UP)
-
-    def _place(self, fitted: Floats, time: Floats) -> None:
-        """Put the held slices' rows where they belong, unless `max_rows` has dropped them."""
-        places = np.array(list(self._held)) - self._time.first
-        time[places[places >= 0]] = fitted[places >= 0]
-
-    def _solver_for(self, x: Tensor) -> Solver:
-        """The solver, made ready for `x`. Modes that have grown can call for another kind."""
-        solver, nnz = self._solver, max(tensors.nnz(x), self._nnz)
-        if solver is not None:
-            kind = choose(self._problem, x.shape, nnz)
-            if kind is type(solver) or kind in (LeastSquares, Multiplicative):
-                solver.grow(x.shape)
-                return solver
-        *spatial, time = self._start or [*self._model()[0], self._time.rows[-int(HALF_LIFE) :]]
-        self._nnz = nnz
-        return self._begin([*map(extended, spatial, x.shape), time if time.any() else time + 1])
-
-    def _model(self) -> tuple[Factors, Floats]:
-        """The factors at their full size, and the temporal rows."""
-        time = self._time.rows
-        if self._solver is not None:
-            spatial = self._solver.factors()
-        elif self._start is not None:
-            spatial = self._start[:-1]
-        elif self._held:
-            if self._preview is None or shape_of(self._preview[0]) != self.shape:
-                *spatial, fitted = self._fit(list(self._held.values()), self.shape)
-                self._preview = spatial, fitted
-            spatial, time = self._preview[0], time.copy()
-            self._place(self._preview[1], time)
-        else:
-            spatial = [np.zeros((size, self.rank)) for size in self.shape]
-        if shape_of(spatial) != self.shape:  # an empty slice can widen a mode
-            spatial = list(map(extended, spatial, self.shape))
-        return spatial, time
+    def _mode(self, mode: int) -> int:
+        if not self.shape:
+            raise InputError("the model has no modes until its first slice")
+        return whole_number("mode", mode, 0, len(self.shape) - 1)
 
     def _require_rows(self, first: int, end: int) -> None:
         if first < self._time.first or end > len(self):
@@ -330,7 +248,7 @@ class StreamingCP:
             )
 
     def to_state(self) -> dict[str, Any]:
-        problem, solver = self._problem, self._solver
+        problem = self._learner.problem
         return {
             "version": 1,
             "rank": self.rank,
@@ -339,19 +257,16 @@ class StreamingCP:
             "nonnegative": self.loss.nonnegative,
             "half_life": self.half_life,
             "adam": problem.adam and problem.adam.to_state(),
-            "warmup": self._warmup,
+            "warmup": self._learner.warmup,
             "max_rows": self._time.limit,
             "seed": problem.seed,
-            "shape": self._shape,
+            "shape": self.shape,
             "first": self._time.first,
             "time": self._time.rows.copy(),
-            "idle": self._idle,
+            "misfits": self._time.misfits.copy(),
+            "latest": [view.copy() for view in self._recency.views(self.shape)],
             "single": self._single,
-            "nnz": self._nnz,
-            "watch": asdict(self._watch),
-            "start": self._start,
-            "held": [{"number": t, **x._asdict()} for t, x in self._held.items()],
-            "solver": solver and _solver_state(solver),
+            **self._learner.to_state(),
         }
 
     @classmethod
@@ -365,57 +280,14 @@ class StreamingCP:
             solver=state["adam"] and Adam.from_state(state["adam"]),
             **{k: state[k] for k in ("half_life", "nonnegative", "warmup", "max_rows", "seed")},
         )
-        self._shape = state["shape"] and _read_shape(state["shape"], low=0)
-        self._time = Timeline(self.rank, state["max_rows"], state["first"])
-        self._time.extend(state["time"])
-        self._idle, self._single, self._nnz = state["idle"], state["single"], state["nnz"]
-        self._start = state["start"] and read_init((None, state["start"]), self._problem)
-        self._watch = Watch(**state["watch"])
-        for held in state["held"]:
-            self._held[held["number"]] = _restore_tensor(held)
-        if state["solver"]:
-            self._restore_solver(state["solver"])
+        if state["shape"]:
+            self._learner.shape = self._make_room(_read_shape(state["shape"], low=0))
+        for view, saved in zip(self._recency.views(self.shape), state["latest"], strict=True):
+            view[:] = saved
+        self._time.end, self._single = state["first"], state["single"]
+        self._time.extend(state["time"], state["misfits"])
+        self._learner.restore(state)
         return self
-
-    def _rebuild(self, **changes: Any) -> None:
-        self._problem = replace(self._problem, **changes)
-        if self._solver is not None:
-            self._restore_solver(_solver_state(self._solver))
-
-    def _restore_solver(self, state: dict[str, Any]) -> None:
-        """Build a solver of the saved shape and overwrite its arrays, which checks their shapes."""
-        blank = [np.ones((size, self.rank)) for size in (*state["shape"], 1)]
-        self._solver = _SOLVERS[state["kind"]](self._problem, blank)
-        for target, saved in zip(self._solver.arrays(), state["arrays"], strict=True):
-            if target.shape != saved.shape:
-                raise InputError(f"a saved array has shape {saved.shape}, not {target.shape}")
-            target[...] = beside(target, saved)
-
-
-def _enough(held: Collection[Tensor], rank: int) -> bool:
-    """The warm-up takes 10 slices; more if they are thin for the rank, fewer if they are huge.
-
-    Matrices need more, since time is one of only three modes that tell their components apart.
-    """
-    values, order = sum(x.values.size for x in held), len(next(iter(held)).shape)
-    ample, longer = (500, 20) if order > 2 else (3000, 24)
-    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank), (200, 0))
-    return any(len(held) >= slices and values >= size for slices, size in needs)
-
-
-def _solver_state(solver: Solver) -> dict[str, Any]:
-    arrays = [to_host(array).copy() for array in solver.arrays()]
-    return {"kind": solver.name, "shape": solver.shape, "arrays": arrays}
-
-
-def _restore_tensor(state: dict[str, Any]) -> Tensor:
-    shape, values, missing = tuple(state["shape"]), state["values"], state["missing"]
-    if "coords" not in state:
-        return Dense(shape, values.reshape(shape), missing)
-    cells = np.concatenate([state["coords"], missing])
-    if not ((cells >= 0) & (cells < shape)).all():  # kernels do not check their ids
-        raise InputError("a saved slice has an id outside its shape")
-    return Sparse(shape, values.reshape(len(state["coords"])), state["coords"], missing)
 
 
 def _read_shape(shape: Sequence[int], low: int = 1) -> Shape:

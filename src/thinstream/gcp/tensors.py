@@ -97,6 +97,15 @@ def widen(tensor: Tensor, shape: Shape, loss: Loss) -> Tensor:
     return Dense(shape, values, _cells_where(values == 0))
 
 
+def without(tensor: Tensor, mode: int, ids: Integers, loss: Loss) -> Tensor:
+    """`tensor` as `widen` would give it, had it lacked these ids of `mode`."""
+    shape, values, coords, missing = tensor.sparse()
+    gone = np.isin(coords[:, mode], ids)
+    if loss.domain == "positive":
+        missing = np.concatenate([missing, coords[gone]])
+    return Sparse(shape, values[~gone], coords[~gone], missing)
+
+
 def own(tensor: Tensor) -> Tensor:
     """`tensor` in a form to keep, which shares no memory with the caller's array."""
     if isinstance(tensor, Sparse) or density(tensor) < 0.1:
