@@ -49,7 +49,7 @@ def test_a_cut_anywhere_is_reported(path, sealed):
 def test_damage_spares_the_other_segments(path, sealed, command):
     good = ts.open(path)[...]
     damaged = bytearray(path.read_bytes())
-    damaged[log.scan(path).records[2].blobs[0].offset] ^= 1
+    damaged[log.scan(path).records[2].blob(0).offset] ^= 1
     path.write_bytes(damaged)
     run = ts.open(path)
     np.testing.assert_array_equal(run[8:], good[8:])
@@ -103,7 +103,7 @@ def test_killed_writers_are_continued(tmp_path, path, waves, error):
         arguments = [sys.executable, "-c", WRITER, tmp_path / "data.npy", path]
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as writer:
             first = writer.stdout.readline()
-            with pytest.raises(ts.InputError, match="another compressor"):
+            with pytest.raises(ts.InputError, match="another process"):
                 ts.Compressor(path, tol=1e-2, mode="w")
             time.sleep(delay)
             writer.kill()
@@ -165,7 +165,7 @@ def test_a_second_writer_is_refused(path, sealed, command):
     with ts.Compressor(path, mode="a"):
         for flags in ([], ["--resume"]):
             message = command.refused("compress", "other.npy", "--tol", "0.1", "-o", path, *flags)
-            assert "another compressor" in message
+            assert "another process" in message
     assert path.read_bytes() == whole
 
 

@@ -1,7 +1,10 @@
 """NetCDF, HDF5, Zarr and xarray objects: everything about a dataset comes back."""
 
 import os
+import pickle
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import h5py
 import netCDF4
@@ -10,6 +13,7 @@ import pytest
 import xarray as xr
 
 import thinstream as ts
+from thinstream import compression
 from thinstream.formats.fields import staging
 from thinstream.formats.fields.joining import open_fields
 
@@ -334,3 +338,34 @@ def test_xarray_snapshots(waves, path, error, command):
     command("extract", path, "-o", "back.nc")
     for restored in (ts.open(path).to_xarray(), xr.load_dataset("back.nc")):
         assert_restored(array.to_dataset(), restored, error, lossy=["u"])
+
+
+def test_xarray_opens_a_run(climate, command, error):
+    save(climate, "in.nc")
+    command("compress", "in.nc", "--tol", "1e-2", "-o", "run.thin")
+    assert_restored(xr.load_dataset("in.nc"), xr.load_dataset("run.thin"), error)
+    raw = xr.open_dataset("run.thin", decode_cf=False, drop_variables="sst")
+    assert (raw.p.dtype, raw.time.dtype, "sst" in raw) == (np.int16, np.float64, False)
+    whole = xr.load_dataset("run.thin")
+    for key in [{"time": 3, "y": 2, "x": 5}, {"time": [9, 2], "x": slice(None, None, -3)}]:
+        xr.testing.assert_allclose(xr.open_dataset("run.thin").isel(key), whole.isel(key))
+
+
+def test_xarray_decodes_only_what_is_asked_for(path, waves, monkeypatch, error):
+    pytest.importorskip("dask")
+    data = np.ma.masked_less((100 * waves()).astype("i2"), -90)
+    with ts.Compressor(path, tol=1e-2) as out:
+        for step, snapshot in enumerate(data):
+            out.append({"u": snapshot, "v": 1.0 * snapshot}, time=step)
+            if step % 10 == 9:
+                out.flush()
+    decoded = mock.Mock(wraps=compression.decode_blocks)
+    monkeypatch.setattr(compression, "decode_blocks", decoded)
+    lazy = pickle.loads(pickle.dumps(xr.open_dataset(path, chunks={})))
+    assert (lazy.u.chunks[0], decoded.call_count) == ((10, 10, 4), 0)
+    lazy.u[12:14].load()
+    assert decoded.call_count == 1
+    assert error(data, lazy.u.values) <= 1e-2
+    with warnings.catch_warnings(action="ignore"):  # xarray's, that these chunks cut segments
+        small = xr.open_dataset(path, chunks={"time": 7, "dim_0": 5})
+    xr.testing.assert_allclose(small.mean("time"), lazy.mean("time"), atol=1e-3)

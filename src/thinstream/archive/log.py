@@ -11,7 +11,7 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -25,7 +25,9 @@ _RECORD = struct.Struct("<III")  # bytes of the note, number of blobs, checksum 
 _BLOB = struct.Struct("<QI")  # length, checksum
 _CHECKSUM = struct.Struct("<I")
 _START = _HEADER.size + _CHECKSUM.size
-_LONGEST_NOTE = 1 << 28
+_PLACE = struct.Struct("<QQI")  # a blob in memory: offset, length, checksum
+LONGEST_NOTE = 1 << 24
+_INFLATION = 64  # beyond one longest note, all notes together are at most this times the file
 # The preset dictionary of every note. It is part of the format: a changed byte breaks old files.
 _WORDS = (
     b'"title":"institution":"references":"comment":"description":"history":"source":"https://www.'
@@ -56,12 +58,19 @@ class Blob(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A JSON note and the places of its blobs, which are read only on demand."""
+    """A JSON note and the places of its blobs, packed because many ranks write many blobs."""
 
-    offset: int
     end: int
     note: Any
-    blobs: tuple[Blob, ...]
+    note_bytes: int
+    places: bytes
+
+    @property
+    def blobs(self) -> int:
+        return len(self.places) // _PLACE.size
+
+    def blob(self, index: int) -> Blob:
+        return Blob(*_PLACE.unpack_from(self.places, index * _PLACE.size))
 
 
 @dataclass
@@ -99,9 +108,10 @@ def scan(path: str | os.PathLike[str], salvage: bool = False) -> Log:
         closed, committed = _read_header(file, path)
         size = os.fstat(file.fileno()).st_size
         log = Log(Path(path).absolute(), [], closed)
+        room = LONGEST_NOTE + _INFLATION * size
         while log.end < committed:
             record = _read_record(file, log.end, min(size, committed))
-            if record is None:
+            if record is None or (room := room - record.note_bytes) < 0:
                 break
             log.records.append(record)
     if size < committed:
@@ -134,14 +144,20 @@ class Writer:
             self._file.close()
             raise
 
-    def append(self, note: Any, blobs: Sequence[bytes] = ()) -> Record:
-        """Add a record, which readers see after `commit`. If this fails it can be tried again."""
-        deflate = zlib.compressobj(9, wbits=-15, zdict=_WORDS)
-        text = deflate.compress(json.dumps(note, separators=(",", ":")).encode()) + deflate.flush()
-        table = b"".join(_BLOB.pack(len(blob), zlib.crc32(blob)) for blob in blobs)
-        head = _RECORD.pack(len(text), len(blobs), zlib.crc32(table + text)) + table + text
-        self._write(self.log.end, head, *blobs)
-        record = _read_record(self._file, self.log.end, self._file.tell())
+    def append(self, note: Any, blobs: Iterable[bytes] = (), count: int = 0) -> Record:
+        """Add a record of `count` blobs, which readers see after `commit`.
+
+        The blobs are written as they come. If this fails it can be tried again.
+        """
+        text = encode_note(note)
+        start = self.log.end
+        end, table = start + _RECORD.size + count * _BLOB.size + len(text), bytearray()
+        for blob in blobs:
+            self._write(end, blob)
+            table += _BLOB.pack(len(blob), zlib.crc32(blob))
+            end += len(blob)
+        self._write(start, _RECORD.pack(len(text), count, zlib.crc32(table + text)) + table + text)
+        record = _read_record(self._file, start, end)
         if record is None:
             raise OSError(errno.EIO, "a record did not read back as written", str(self.log.path))
         self.log.records.append(record)
@@ -166,17 +182,24 @@ class Writer:
         self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)), sync=sync)
         self.log.closed = closed
 
-    def _write(self, offset: int, *pieces: bytes, sync: bool = False) -> None:
+    def _write(self, offset: int, data: bytes = b"", sync: bool = False) -> None:
         try:
             self._file.seek(offset)
-            for piece in pieces:
-                rest = memoryview(piece)
-                while rest:
-                    rest = rest[self._file.write(rest) :]
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
             if sync:
                 os.fsync(self._file.fileno())
         except OSError as error:  # a full disk, say: name the file
             raise OSError(error.errno, error.strerror, str(self.log.path)) from error
+
+
+def encode_note(note: Any) -> bytes:
+    text = json.dumps(note, separators=(",", ":")).encode()
+    if len(text) > LONGEST_NOTE:
+        raise InputError(f"names and attributes take {len(text):,} bytes; {LONGEST_NOTE:,} can be")
+    deflate = zlib.compressobj(9, wbits=-15, zdict=_WORDS)
+    return deflate.compress(text) + deflate.flush()
 
 
 def lock(file: BinaryIO, path: str | os.PathLike[str]) -> None:
@@ -192,7 +215,7 @@ def lock(file: BinaryIO, path: str | os.PathLike[str]) -> None:
 
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        raise InputError(f"{path} is being written by another compressor") from None
+        raise InputError(f"{path} is being written by another process") from None
     except OSError as error:  # cluster file systems are often mounted without locks
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
@@ -229,18 +252,19 @@ def _read_record(file: BinaryIO, offset: int, limit: int) -> Record | None:
     note_size, count, checksum = _RECORD.unpack(file.read(_RECORD.size))
     table_size = count * _BLOB.size
     end = offset + _RECORD.size + table_size + note_size
-    if end > limit or table_size + note_size > _LONGEST_NOTE:
+    if end > limit:
         return None
     data = file.read(table_size + note_size)
     if zlib.crc32(data) != checksum:
         return None
     try:
-        inflate = zlib.decompressobj(-15, zdict=_WORDS)
-        note = json.loads(inflate.decompress(data[table_size:], _LONGEST_NOTE))
+        text = zlib.decompressobj(-15, zdict=_WORDS).decompress(data[table_size:], LONGEST_NOTE)
+        note = json.loads(text)
     except (zlib.error, ValueError, RecursionError):
         return None
-    blobs = []
+    places = bytearray()
     for length, checksum in _BLOB.iter_unpack(data[:table_size]):
-        blobs.append(Blob(end, length, checksum))
-        end += length
-    return Record(offset, end, note, tuple(blobs)) if end <= limit else None
+        places += _PLACE.pack(end, length, checksum)
+        if (end := end + length) > limit:
+            return None
+    return Record(end, note, len(text), bytes(places))

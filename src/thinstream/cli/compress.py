@@ -2,15 +2,17 @@
 
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from thinstream.cli.options import Threads
 from thinstream.cli.printing import progress, say, say_json, warn
 from thinstream.cli.run_info import say_run
 from thinstream.errors import InputError
@@ -18,6 +20,7 @@ from thinstream.errors import InputError
 if TYPE_CHECKING:
     from thinstream.formats.fields.layout import Fields
     from thinstream.runs import Compressor
+    from thinstream.runs.ranks import Ranks
 
 
 def compress(
@@ -57,33 +60,37 @@ def compress(
     resume: Annotated[
         bool, Option("--resume", help="Continue the output, skipping what it already holds.")
     ] = False,
+    mpi: Annotated[
+        bool, Option("--mpi", help="Under mpiexec: each rank compresses a block of the grid.")
+    ] = False,
+    threads: Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Compress a simulation's output so that every variable meets a stated error."""
-    from thinstream import runs
-    from thinstream.formats.fields.joining import open_fields
-    from thinstream.runs.resuming import already_held
-
     began = time.perf_counter()
-    if tol is None and not (resume and output.exists()):
-        raise InputError("give the tolerance, such as --tol 1e-2")
-    if output.exists() and any(file.exists() and file.samefile(output) for file in files):
-        raise InputError(f"{output} is both an input and the output")
-    inputs = open_fields(files, time_dim, one_per_file, _sizes(shape), dtype)
-    if not any(fields.length for fields in inputs):
-        raise InputError(f"{inputs[0].source} holds no snapshots")
-    options: dict[str, Any] = {"tol": tol, "relative_to": relative_to, "max_error": max_error}
-    if variable_axis is not None:
-        is_number = variable_axis.removeprefix("-").isdecimal()
-        options["variable_axis"] = int(variable_axis) if is_number else variable_axis
-    if memory is not None:
-        options["memory"] = memory
-    with (
-        _destination(output, resume) as path,
-        runs.Compressor(path, mode="a" if resume else "w", **options) as out,
-    ):
-        before, skipped = len(out), already_held(out.contents, inputs)
-        _add(out, inputs, skipped)
+    with _ranks(mpi, share_cores=threads is None) as ranks:
+        from thinstream import runs
+        from thinstream.formats.fields.joining import open_fields
+
+        with ranks.agreeing():
+            if tol is None and not (resume and output.exists()):
+                raise InputError("give the tolerance, such as --tol 1e-2")
+            if output.exists() and any(file.exists() and file.samefile(output) for file in files):
+                raise InputError(f"{output} is both an input and the output")
+            inputs = open_fields(files, time_dim, one_per_file, _sizes(shape), dtype)
+            if not any(fields.length for fields in inputs):
+                raise InputError(f"{inputs[0].source} holds no snapshots")
+        options: dict[str, Any] = {"tol": tol, "relative_to": relative_to, "max_error": max_error}
+        options |= {"memory": memory, "comm": ranks.comm, "mode": "a" if resume else "w"}
+        if variable_axis is not None:
+            is_number = variable_axis.removeprefix("-").isdecimal()
+            options["variable_axis"] = int(variable_axis) if is_number else variable_axis
+        with ExitStack() as destination:
+            path = ranks.from_root(lambda: destination.enter_context(_destination(output, resume)))
+            with runs.Compressor(path, **options) as out:
+                before, skipped = len(out), _add(out, inputs, ranks)
+        if ranks.rank:
+            return
     summary = runs.open(output).summary()
     summary |= {"added": len(out) - before, "skipped": skipped}
     summary["seconds"] = time.perf_counter() - began
@@ -93,6 +100,43 @@ def compress(
     say_run(output, summary)
     resumed = f", after skipping {skipped:,} that it held," if skipped else ""
     say(f"Added {summary['added']:,} snapshots{resumed} in {summary['seconds']:.1f} s.")
+
+
+@contextmanager
+def _ranks(mpi: bool, share_cores: bool) -> Iterator["Ranks"]:
+    """Errors are raised on all ranks, and rank 0 alone reports them."""
+    launched = max(int(os.environ.get(name, "1")) for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    comm = _world(share_cores) if mpi else None
+    from thinstream.runs.ranks import Ranks
+
+    ranks = Ranks(comm)
+    if mpi and launched > ranks.size:
+        raise InputError("this mpiexec belongs to another MPI library than mpi4py uses")
+    try:
+        yield ranks
+    except (InputError, OSError, MemoryError, Exit) as error:
+        if ranks.rank:
+            raise Exit(error.exit_code if isinstance(error, Exit) else 1) from None
+        raise
+    finally:
+        ranks.free()
+
+
+def _world(share_cores: bool) -> Any:
+    from thinstream import threads
+
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        raise InputError(
+            "--mpi needs mpi4py and an MPI library: pip install mpi4py mpich"
+        ) from None
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    host = MPI.Get_processor_name()
+    sharing = sum(h == host and bool(c & cores) for h, c in MPI.COMM_WORLD.allgather((host, cores)))
+    if share_cores:
+        threads.set_threads(max(1, min(threads.count(), len(cores) // sharing)))
+    return MPI.COMM_WORLD
 
 
 def _sizes(shape: str | None) -> list[int] | None:
@@ -127,7 +171,9 @@ def _destination(output: Path, resume: bool) -> Iterator[Path]:
         except BaseException as error:
             kept = _snapshots_in(path)
             if not kept and not existed:
-                path.unlink(missing_ok=True)
+                with suppress(InputError, OSError), path.open("rb+") as empty:
+                    log.lock(empty, path)  # or else another writer has just begun it
+                    path.unlink()
             note = f"{path} holds {kept:,} snapshots, and --resume continues it"
             if kept and isinstance(error, _Stopped):
                 warn(f"stopped: {note}")
@@ -151,22 +197,26 @@ class _Stopped(Exit):
     """A signal asked the command to stop."""
 
 
-def _add(out: "Compressor", inputs: "list[Fields]", skip: int) -> None:
-    start, total = len(out), sum(fields.length for fields in inputs) - skip
-    with progress("Compressing", total) as done, _deferred_signals() as stop_if_asked:
+def _add(out: "Compressor", inputs: "list[Fields]", ranks: "Ranks") -> int:
+    """Returns how many snapshots were skipped."""
+    total = sum(fields.length for fields in inputs)
+    bar = nullcontext(lambda _: None) if ranks.rank else progress("Compressing", total)
+    with bar as done, _deferred_signals() as caught:
 
-        def between_blocks() -> None:
-            done(len(out) - start)
-            stop_if_asked()
+        def between_blocks(held: int) -> None:
+            done(held)
+            with ranks.agreeing(2) as signals:
+                signals[:] = signal.SIGINT in caught, signal.SIGTERM in caught
+            if signals.any():
+                raise _Stopped(128 + (signal.SIGINT if signals[0] else signal.SIGTERM))
 
-        for fields in inputs:
-            out.extend(fields, min(skip, fields.length), between_blocks)
-            skip = max(0, skip - fields.length)
+        skipped = out.add_files(inputs, between_blocks)
         out.close()
+    return skipped
 
 
 @contextmanager
-def _deferred_signals() -> Iterator[Callable[[], None]]:
+def _deferred_signals() -> Iterator[list[int]]:
     """Ctrl-C and a scheduler's SIGTERM wait for the end of a block, so that all read is sealed."""
     caught: list[int] = []
 
@@ -174,15 +224,11 @@ def _deferred_signals() -> Iterator[Callable[[], None]]:
         caught.append(number)
         signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
 
-    def stop_if_asked() -> None:
-        if caught:
-            raise _Stopped(128 + caught[0])
-
     main = threading.current_thread() is threading.main_thread()
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, catch) for number in numbers if main}
     try:
-        yield stop_if_asked
+        yield caught
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

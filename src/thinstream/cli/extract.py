@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from thinstream.cli.options import Threads
 from thinstream.cli.printing import progress, say, say_json, size_text, warn
 from thinstream.errors import InputError
 
@@ -36,6 +37,7 @@ def extract(
     salvage: Annotated[
         bool, Option("--salvage", help="Of a damaged file, take what comes before the damage.")
     ] = False,
+    threads: Threads = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Write a compressed run, or a part of it, back as an ordinary file."""

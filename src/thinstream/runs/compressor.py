@@ -2,30 +2,28 @@
 
 import atexit
 import os
+import sys
 import warnings
 import weakref
-from collections.abc import Callable
-from dataclasses import replace
-from numbers import Integral, Real
-from types import TracebackType
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from thinstream.algebra.arrays import to_host
 from thinstream.archive import log
-from thinstream.compression import SEGMENT_MEMORY, decode_blocks
+from thinstream.compression import SEGMENT_MEMORY
 from thinstream.errors import InputError
-from thinstream.formats.fields.layout import Fields, blocks
-from thinstream.runs import matching, snapshots
-from thinstream.runs.contents import Contents, Layout, Segment, Settings, cut_note, head_record
-from thinstream.runs.figures import Figures, after_cut
-from thinstream.runs.filling import OpenSegment
-from thinstream.runs.gaps import Gaps
-from thinstream.runs.resuming import Stretch
-from thinstream.settings import byte_count, positive_number, whole_number
+from thinstream.formats.fields.layout import Fields
+from thinstream.formats.fields.overlap import ahead
+from thinstream.runs import feeding, options, placing, snapshots
+from thinstream.runs.ranks import Ranks
+from thinstream.runs.resuming import already_held
+from thinstream.runs.sealing import RunFile
+from thinstream.settings import byte_count, whole_number
 
-_FEWEST_REPAYING = 16
+_MEMORY_A_RANK = SEGMENT_MEMORY // 4  # by default, at least this
 
 
 class Compressor:
@@ -42,10 +40,14 @@ class Compressor:
         max_error: Also bound every single value's error, in the variables' own units.
         variable_axis: A snapshot's axis, or dimension, whose indices each get the tolerance.
         time_dim: The name of time, where xarray objects do not make it plain.
-        memory: What the open segment may hold. More makes longer segments and smaller files.
+        memory: What the open segment may hold, on all ranks together. More makes longer segments
+            and smaller files.
+        comm: An mpi4py communicator. Every rank then makes every call, and appends its own block.
+        split_axis: The axis, or dimension, along which the blocks follow in rank order.
+        offset: Or, for any other decomposition, the indices at which this rank's block begins.
     """
 
-    _writer: log.Writer | None = None
+    _file: RunFile | None = None
 
     def __init__(
         self,
@@ -57,59 +59,39 @@ class Compressor:
         max_error: float | None = None,
         variable_axis: int | str | None = None,
         time_dim: str | None = None,
-        memory: int | str = SEGMENT_MEMORY,
+        memory: int | str | None = None,
+        comm: Any = None,
+        split_axis: int | str = 0,
+        offset: placing.Offset | None = None,
     ) -> None:
-        if mode not in ("x", "w", "a"):
-            raise InputError(f'mode must be "x", "w" or "a", not {mode!r}')
-        asked = _checked(tol, relative_to, max_error, variable_axis)
-        if tol is None and not (mode == "a" and os.path.exists(path)):
-            raise InputError("a new run needs a tolerance, such as tol=1e-2")
-        self._memory, self._time_dim = byte_count("memory", memory), time_dim
+        self._ranks = ranks = Ranks(comm)
+        self._time_dim, self._split_axis, self._offset = time_dim, split_axis, offset
+        self._path, self._process, self._length = os.fspath(path), os.getpid(), 0
         try:
-            writer = log.Writer(path, mode)
-        except FileExistsError as error:
-            hint = 'it exists; mode="a" continues it and mode="w" replaces it'
-            raise FileExistsError(error.errno, hint, os.fspath(path)) from None
-        try:
-            self.contents = Contents(writer.log)
-            self.contents.verify()
-            self._settings = _agreed(asked, self.contents)
-            self._start()
+            with ranks.agreeing():
+                if mode not in ("x", "w", "a"):
+                    raise InputError(f'mode must be "x", "w" or "a", not {mode!r}')
+                asked = options.checked(tol, relative_to, max_error, variable_axis)
+                if tol is None and not (mode == "a" and (ranks.rank or os.path.exists(path))):
+                    raise InputError("a new run needs a tolerance, such as tol=1e-2")
+                default = max(SEGMENT_MEMORY, ranks.size * _MEMORY_A_RANK)
+                memory = byte_count("memory", default if memory is None else memory)
+            if calls := ranks.meet(repr((self._path, mode, asked, split_axis))):
+                other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+                raise InputError(f"rank 0 has the settings {calls[0]}, rank {other} {calls[other]}")
+            self._file = RunFile(ranks, path, mode, asked, memory)
         except BaseException:
-            writer.release()
+            ranks.free()
             raise
-        self._writer, self._process = writer, os.getpid()
-        _OPEN.add(self)
-
-    def _start(self) -> None:
-        """Take up the run as it is on disk."""
-        contents = self.contents
-        self._layout = contents.layout if contents.segments else None
-        varying = {name for segment in contents.segments for name in segment.series}
-        self._fixed = {name: contents.read_exact(name) for name in contents.fixed.keys() - varying}
-        self._stretch: Stretch | None = None
-        self._strict = self._over_tolerance()
-        self._open = None if self._layout is None else self._new_segment(self._layout)
-
-    def _new_segment(self, layout: Layout) -> OpenSegment:
-        segment = OpenSegment(self._settings, layout, self._memory, self._strict.keys())
-        if self._strict:  # strictness costs bytes, so look again soon, at doubling intervals
-            cut = max(s.start for s in self.contents.segments if s.steps < s.stored)
-            segment.longest = max(_FEWEST_REPAYING, len(self.contents) - cut)
-        return segment
-
-    def _over_tolerance(self) -> dict[tuple[str, int], float]:
-        if all(segment.steps == segment.stored for segment in self.contents.segments):
-            return {}
-        errors = {part: self.contents.error(part) for part in self.contents.layout.parts()}
-        return {part: error for part, error in errors.items() if error > self._settings.tol}
+        # Garbage is not collected on all ranks at once, so a shared run is kept until the exit.
+        _OPEN[self] = self if ranks.size > 1 else None
 
     def __len__(self) -> int:
         """The number of snapshots in the run, sealed or not."""
-        return len(self.contents) + (self._open.steps if self._open else 0)
+        return self._length if self._file is None else len(self._file)
 
     def __repr__(self) -> str:
-        return f"<Compressor {str(self.contents.log.path)!r}: {len(self)} snapshots>"
+        return f"<Compressor {self._path!r}: {len(self)} snapshots>"
 
     def append(self, snapshot: Any, time: Any = None) -> None:
         """Add a copy of an array, a mapping of names to arrays, or an xarray object.
@@ -117,190 +99,158 @@ class Compressor:
         NaN and masked cells are missing. `time` is a number or a date, given always or never.
         An xarray object with a time dimension adds all its snapshots.
         """
-        time_dim = self._layout.time_dim if self._layout else self._time_dim
-        self.extend(snapshots.as_fields(snapshot, time, time_dim), from_file=False)
+        file, ranks = self._called("append"), self._ranks
+        with ranks.agreeing(2) as lengths:
+            time_dim = file.layout.time_dim if file.layout else self._time_dim
+            fields = snapshots.as_fields(snapshot, time, time_dim)
+            lengths[:] = fields.length, fields.length**2
+        if int(lengths[0]) ** 2 != ranks.size * int(lengths[1]):
+            raise InputError("the ranks appended different numbers of snapshots")
+        if not fields.length:
+            return
+        with file.adding():
+            if file.open is None:
+                shared = ranks.size > 1
+                place = (ranks, fields, self._split_axis, self._offset)
+                file.begin(fields, placing.of_snapshots(*place) if shared else None)
+            assert file.layout is not None
+            self._take(file, feeding.batches(file.layout, file.placement, [(fields, 0)]), None)
 
-    def extend(
-        self,
-        fields: Fields,
-        start: int = 0,
-        progress: Callable[[], None] = lambda: None,
-        from_file: bool = True,
+    def add_files(
+        self, inputs: Sequence[Fields], progress: Callable[[int], None] = lambda _: None
+    ) -> int:
+        """Add the snapshots of `inputs` that the run lacks, and return how many it already held.
+
+        Every rank opens the same inputs and reads its own share. After each block, `progress` is
+        told how many of their snapshots the run holds.
+        """
+        file = self._called(f"add_files with {sum(fields.length for fields in inputs)} snapshots")
+        held = already_held(self._ranks, file.contents, inputs)
+        before = len(file)
+        if rest := feeding.remaining(inputs, held):
+            with file.adding():
+                if file.open is None:
+                    file.begin(rest[0][0], None)
+                assert file.layout is not None
+                batches = feeding.batches(file.layout, file.placement, rest)
+                with ahead(batches, rest[0][0].snapshot_bytes // self._ranks.size) as ready:
+                    self._take(file, ready, lambda: progress(held + len(file) - before))
+        return held
+
+    def _take(
+        self, file: RunFile, batches: Iterator[feeding.Batch], progress: Callable[[], None] | None
     ) -> None:
-        """Add the snapshots of `fields` from `start`, a block at a time."""
-        self._require_open()
-        try:
-            if start < fields.length:
-                self._extend(fields, start, progress, from_file)
-        finally:
-            fields.release()
-            self._end_stretch()
-            if not len(self) and self._layout is not None:  # a refused first snapshot sets nothing
-                self._start()
-
-    def _extend(
-        self, fields: Fields, start: int, progress: Callable[[], None], from_file: bool
-    ) -> None:
-        if self._layout is None:
-            self._begin(fields)
-        assert self._layout is not None and self._open is not None
-        match = matching.Match(self._layout, self._fixed, fields)
-        where = f" of {fields.source}" if from_file else ""
-        for times in blocks(start, fields.length, fields.snapshot_bytes):
-            count = times.stop - times.start
-            given = {name: fields.read(name, times) for name in fields.varying}
-            block = {name: match.convert(name, values) for name, values in given.items()}
-            for name in [name for name in match.changed if name in self._fixed]:
-                self._open.start_series(name, self._fixed.pop(name))
-            for name in match.constant.keys() - self._fixed.keys():
-                block[name] = np.broadcast_to(value := match.constant[name], (count, *value.shape))
-            at = 0
-            while at < count:
-                if self._open.full:  # only after a seal that failed
-                    self.flush()
-                before = self._open.steps
-                first = times.start + at if from_file else len(self)
-                try:
-                    self._open.take(block, range(at, count), first, where)
-                finally:
-                    if from_file and self._open.steps > before:
-                        self._stretch = self._stretch or Stretch(fields.source, given, at)
-                        self._stretch.grow(given, at, self._open.steps - before)
-                at += self._open.steps - before
-                if self._open.full:
-                    self.flush()
-            progress()
-
-    def _begin(self, fields: Fields) -> None:
-        layout = matching.first_layout(fields, self._settings.variable_axis)
-        fixed: dict[str, NDArray[Any]] = {
-            name: matching.exact_values(fields.whole(name), name)
-            for name in fields.variables
-            if name not in fields.varying
-        }
-        self._head = head_record(self._settings, layout, fixed)
-        self._open = self._new_segment(layout)
-        self._layout, self._fixed = layout, fixed
-
-    def _end_stretch(self) -> None:
-        if self._stretch is not None and self._open is not None:
-            self._open.inputs.append(self._stretch.entry())
-        self._stretch = None
+        """Snapshots that come with `progress` are from files, and are noted for a later resume."""
+        assert file.layout is not None
+        names = list(file.layout.variables)
+        while True:
+            with self._ranks.agreeing(2 * len(names)) as votes:
+                if (batch := next(batches, None)) is not None:
+                    votes[:] = [vote for name in names for vote in _votes(file, batch, name)]
+            if batch is None:
+                return
+            for index in np.flatnonzero(votes[1::2]):
+                raise InputError(
+                    f"the ranks give different values for the same cells of {names[index]}"
+                )
+            changed = [names[index] for index in np.flatnonzero(votes[::2])]
+            file.take(batch, changed, from_file=progress is not None)
+            if progress is not None:
+                progress()
 
     def flush(self) -> None:
         """Seal the open segment: all snapshots so far then survive a kill, and readers see them.
 
         Short segments compress less well, so flush at the simulation's checkpoints only.
         """
-        self._seal(self._require_open(), closed=False)
-
-    def _seal(self, writer: log.Writer, closed: bool) -> None:
-        self._end_stretch()
-        if self._open is not None and self._open.steps:
-            record = self._open.record()
-            if not self.contents.segments:
-                self._rewind(writer, 0)
-                self.contents.add(writer.append(*self._head))
-            self.contents.add(writer.append(*record))
-            self._open.clear()
-            if self._strict:
-                self._strict = self._over_tolerance()
-                self._open = self._new_segment(self.contents.layout)
-        elif not writer.log.records:
-            self.contents.add(writer.append(*head_record(self._settings, Layout(), {})))
-        writer.commit(closed)
-
-    def _rewind(self, writer: log.Writer, records: int) -> None:
-        if records < len(writer.log.records):
-            writer.keep(records)
-            self.contents = Contents(writer.log)
+        self._called("flush").seal(closed=False)
 
     def truncate(self, step: int) -> None:
         """Keep the first `step` snapshots, for a simulation that restarts from a checkpoint."""
-        writer = self._require_open()
-        step = whole_number("step", step, low=0, high=len(self))
-        if step == len(self):
-            return
-        if step > len(self.contents):
-            assert self._open is not None
-            self._open.truncate(step - len(self.contents))
-            if step == len(self):
-                return
-            self.flush()
-        kept = [segment for segment in self.contents.segments if segment.start < step]
-        if len(kept) < len(self.contents.segments):
-            self._rewind(writer, self.contents.segments[len(kept)].record if kept else 0)
-        if step < len(self.contents):
-            last = self.contents.segments[-1]
-            figures = [self._cut(last, part, step - last.start) for part in last.coded]
-            self.contents.add(writer.append(cut_note(step - last.start, figures)))
-            writer.commit()
-        self._start()
-
-    def _cut(self, segment: Segment, part: tuple[str, int], kept: int) -> Figures:
-        layout, name = self.contents.layout, part[0]
-        data = self.contents.read(segment.coded[part], name, segment)
-        shape, dtype = (
-            (segment.stored, *layout.part_shape(name)),
-            Gaps(layout.variables[name]).dtype,
-        )
-        decoded = decode_blocks(data, shape, dtype, (slice(0, kept),))
-        return after_cut(segment.figures[part], decoded)
+        file = self._called(f"truncate({step})")
+        with self._ranks.agreeing():
+            step = whole_number("step", step, low=0, high=len(self))
+        file.truncate(step)
 
     def close(self) -> None:
         """Seal the open segment and release the file. If that fails, it can be tried again."""
-        if self._writer is None:
+        self._leave(None)
+
+    def _leave(self, failure: BaseException | None) -> None:
+        if isinstance(failure, SystemExit) and not failure.code:
+            failure = None
+        call = _CLOSE if failure is None else f"{_FAILED}{type(failure).__name__}: {failure}"
+        if self._file is not None:
+            self._meet(call, failure)
+            self._finish()
+
+    def _called(self, call: str) -> RunFile:
+        if (file := self._file) is None:
+            raise InputError('the compressor is closed; open the run again with mode="a"')
+        self._meet(call, None)
+        if lost := file.mend():
+            raise InputError(
+                f"an append was interrupted, so the {lost} unsealed snapshots are lost; "
+                f"continue from snapshot {len(self)}"
+            )
+        return file
+
+    def _meet(self, call: str, failure: BaseException | None) -> None:
+        """If any rank is leaving, all seal what they have and leave with it."""
+        if not (calls := self._ranks.meet(call, failure)):
             return
-        if self._open is not None and self._open.torn:
-            self._start()
-        self._seal(self._writer, closed=True)
+        if any(other.startswith((_CLOSE, _FAILED)) for other in calls):
+            self._finish()
+        if failure is not None:
+            return
+        for rank, other in enumerate(calls):
+            if other.startswith(_FAILED):
+                raise RuntimeError(f"rank {rank} {other}")
+        rank = next(rank for rank, other in enumerate(calls) if other != calls[0])
+        raise RuntimeError(f"rank 0 called {calls[0]} while rank {rank} called {calls[rank]}")
+
+    def _finish(self) -> None:
+        if (file := self._file) is None:
+            return
+        file.mend()
+        file.seal(closed=True)
         self._release()
-        for (name, _), error in self._over_tolerance().items():
+        for (name, _), error in file.over_tolerance().items():
             warnings.warn(
                 f"{name} was truncated inside a sealed segment, and too little has been appended "
                 f"since to prove the tolerance: its error is at most {error:.3g}. A flush() at "
                 "each checkpoint avoids this",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=4,
             )
 
     def _release(self) -> None:
-        if self._writer is not None:
-            self._writer.release()
-        self._writer = None
-
-    def _require_open(self) -> log.Writer:
-        if self._writer is None:
-            raise InputError('the compressor is closed; open the run again with mode="a"')
-        if self._open is not None and self._open.torn:
-            lost = self._open.steps
-            self._start()
-            raise InputError(
-                f"an append was interrupted, so the {lost} unsealed snapshots are lost; "
-                f"continue from snapshot {len(self)}"
-            )
-        return self._writer
+        if self._file is not None:
+            self._length = len(self._file)
+            self._file.release()
+            self._ranks.free()
+        self._file = None
+        _OPEN.pop(self, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self.close()
+            if not self._ranks.ended():
+                self._leave(error)
+            elif self._file is not None:
+                warnings.warn(f"MPI ended before {self!r} was closed", RuntimeWarning, stacklevel=2)
         finally:
             self._release()
 
     def __del__(self) -> None:
-        if self._writer is not None and self._process == os.getpid():  # not in a forked child
-            self.__exit__(None, None, None)
+        if self._file is not None and self._process == os.getpid():  # not in a forked child
+            self.__exit__(None, getattr(sys, "last_value", None), None)
 
 
-_OPEN: weakref.WeakSet[Compressor] = weakref.WeakSet()
+_CLOSE, _FAILED = "close", "failed with "
+_OPEN: weakref.WeakKeyDictionary[Compressor, Compressor | None] = weakref.WeakKeyDictionary()
 
 
 @atexit.register
@@ -309,38 +259,10 @@ def _close_forgotten() -> None:
         compressor.__del__()
 
 
-def _checked(tol: Any, relative_to: Any, max_error: Any, variable_axis: Any) -> dict[str, Any]:
-    """The settings that were given, under their names in `Settings`."""
-    asked: dict[str, Any] = {}
-    if tol is not None:
-        if not isinstance(tol, Real) or not 0 < float(tol) < 1:
-            raise InputError(f"the tolerance tol must be above 0 and below 1, not {tol!r}")
-        asked["tol"] = float(tol)
-    if relative_to is not None:
-        if relative_to not in ("spread", "norm"):
-            raise InputError(f'relative_to must be "spread" or "norm", not {relative_to!r}')
-        asked["relative_to"] = relative_to
-    if max_error is not None:
-        asked["max_error"] = positive_number("max_error", max_error)
-    if isinstance(variable_axis, str):
-        asked["variable_axis"] = variable_axis
-    elif isinstance(variable_axis, Integral) and not isinstance(variable_axis, bool):
-        asked["variable_axis"] = int(variable_axis)
-    elif variable_axis is not None:
-        raise InputError(f"variable_axis must be an axis or a name, not {variable_axis!r}")
-    return asked
-
-
-def _agreed(asked: dict[str, Any], contents: Contents) -> Settings:
-    stored = contents.settings
-    if stored is None:
-        if "tol" not in asked:
-            raise InputError("a new run needs a tolerance, such as tol=1e-2")
-        stored = Settings(asked["tol"], "spread", None, None)
-    for key, value in asked.items() if contents.segments else ():
-        if value != getattr(stored, key):
-            raise InputError(
-                f"{contents.log.path} was started with {key}={getattr(stored, key)}, and cannot "
-                f"be continued with {key}={value}"
-            )
-    return replace(stored, **asked)
+def _votes(file: RunFile, batch: feeding.Batch, name: str) -> tuple[bool, int]:
+    """Whether a fixed variable begins to vary here, and a checksum of cells that ranks share."""
+    changes = batch.opens and name in file.fixed and batch.match.changes(name, file.fixed[name])
+    if not (copies := file.placement.copies.get(name)):
+        return changes, 0
+    values = batch.values[name] if name in batch.values else batch.match.constant[name]
+    return changes, copies * zlib.crc32(to_host(values).tobytes())

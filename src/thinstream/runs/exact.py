@@ -1,6 +1,7 @@
 """What a run keeps exactly: attributes as JSON, and arrays as deflated differences."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,20 +10,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.errors import InputError
+from thinstream.formats.fields.layout import MOST_ITEM_BYTES, storable
 
 _SMALL = 1 << 20
+_TYPE = re.compile(r"[<>|]([biufcSUV]\d+|[Mm]8(\[\d*[A-Za-z]+\])?|O)")
 
 
 def dtype_to_json(dtype: np.dtype[Any]) -> Any:
     return np.lib.format.dtype_to_descr(dtype)
 
 
-def dtype_from_json(text: Any) -> np.dtype[Any]:
-    if isinstance(text, str):
-        return np.dtype(text)
-    return np.dtype(
-        [(name, dtype_from_json(kind), *map(tuple, rest)) for name, kind, *rest in text]
-    )
+def dtype_from_json(text: Any, kinds: str = "biufcMmSUVO") -> np.dtype[Any]:
+    if not isinstance(text, str):
+        dtype = np.dtype([(name, dtype_from_json(t), *map(tuple, rest)) for name, t, *rest in text])
+    elif _TYPE.fullmatch(text):
+        dtype = np.dtype(text)
+    else:
+        raise ValueError(f"{text[:20]} is no type")
+    if dtype.kind not in kinds or dtype.itemsize > MOST_ITEM_BYTES:
+        raise ValueError(f"the type {dtype.str} is out of place")
+    if dtype.hasobject and dtype.names is not None:
+        raise ValueError("a record holds objects")
+    return dtype
 
 
 def attrs_to_json(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
@@ -36,6 +45,8 @@ def attrs_to_json(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
         if isinstance(value, np.ndarray | np.generic):
             if value.dtype.kind in "biuf" and value.itemsize <= 8:
                 return {value.dtype.str: value.tolist()}
+            if value.dtype.kind not in "fcMm":  # text
+                return convert(value.tolist(), key)
             return {value.dtype.str: np.asarray(value).astype(str).tolist()}
         if isinstance(value, Mapping):
             return {"mapping": attrs_to_json(value, owner)}
@@ -57,7 +68,9 @@ def attrs_from_json(attrs: Mapping[str, Any]) -> dict[str, Any]:
         ((kind, content),) = value.items()
         if kind == "bytes":
             return content.encode("latin-1")
-        return attrs_from_json(content) if kind == "mapping" else np.array(content, kind)[()]
+        if kind == "mapping":
+            return attrs_from_json(content)
+        return np.array(content, dtype_from_json(kind, "biufcMm"))[()]
 
     return {key: convert(value) for key, value in attrs.items()}
 
@@ -69,7 +82,8 @@ def fixed_width(values: NDArray[Any], name: str) -> NDArray[Any]:
     items = values.ravel().tolist()
     for kind in (str, bytes):
         if all(isinstance(item, kind) for item in items):
-            return np.array(items, kind).reshape(values.shape)
+            padded = np.array(items, kind).reshape(values.shape)
+            return padded.astype(storable(padded.dtype, name), copy=False)
     raise InputError(f"{name} holds Python objects other than text, which cannot be stored")
 
 
@@ -92,6 +106,8 @@ def unpack(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray
     word, size = _word(dtype), math.prod(shape) * dtype.itemsize
     if not size:
         return np.empty(shape, dtype)
+    if data[0] > 2:
+        raise ValueError(f"differences of order {data[0]}")
     planes = np.frombuffer(zlib.decompressobj(-15).decompress(data[1:], size), np.uint8)
     rows = (
         planes.reshape(word.itemsize, -1).T.copy().view(word).reshape(shape[0] if shape else 1, -1)

@@ -5,7 +5,8 @@ run's mean is at least that of the segments about theirs, so the run meets it to
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +27,14 @@ class Figures(NamedTuple):
     cut: bool = False
 
 
-def after_cut(whole: Figures, decoded: Iterable[NDArray[Any]]) -> Figures:
+def after_cut(whole: Figures, decoded: Sequence[Figures]) -> Figures:
     """The figures of the `decoded` blocks that remain of a segment; all its error may be there."""
-    cells, mean, std = pooled([_moments(block) for block in decoded])
+    cells, mean, std = pooled(decoded)
     error = whole.error * math.sqrt(whole.cells / cells) if cells else 0.0
     return Figures(cells, mean, std, error, whole.ranks, cut=True)
 
 
-def _moments(block: NDArray[Any]) -> Figures:
+def measured(block: NDArray[Any]) -> Figures:
     values = block[~np.isnan(block)].astype(float)
     unit = float(np.abs(values).max(initial=0))
     if not unit:
@@ -51,6 +52,20 @@ def pooled(parts: Sequence[Figures]) -> tuple[int, float, float]:
     mean = origin + sum(part.cells / cells * (part.mean - origin) for part in parts)
     spreads = (math.sqrt(p.cells / cells) * math.hypot(p.std, p.mean - mean) for p in parts)
     return cells, mean, math.hypot(*spreads)
+
+
+def joined(tiles: Sequence[Figures]) -> Figures:
+    """The figures of a part whose tiles were coded apart."""
+    if len(tiles) == 1:
+        return tiles[0]
+    cells, mean, std = pooled(tiles)
+    error = math.hypot(*(math.sqrt(tile.cells / max(1, cells)) * tile.error for tile in tiles))
+    return Figures(cells, mean, std, error, largest_ranks([tile.ranks for tile in tiles]))
+
+
+def largest_ranks(ranks: Sequence[Sequence[int]]) -> list[int]:
+    """Each mode's largest rank."""
+    return [max(mode) for mode in zip_longest(*ranks, fillvalue=0)]
 
 
 def relative_error(parts: Sequence[Figures], relative_to: str, zero: float = 0.0) -> float:

@@ -1,19 +1,31 @@
 """The open segment: snapshots that have been accepted and are not yet on disk."""
 
-import math
 from collections.abc import Collection, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array
-from thinstream.compression import SegmentEncoder
+from thinstream.compression import EncodedSegment, Moments, SegmentEncoder
 from thinstream.errors import InputError
 from thinstream.formats.fields import conventions
-from thinstream.runs.contents import Layout, Settings, segment_record
-from thinstream.runs.figures import Figures
+from thinstream.runs import exact, resuming
+from thinstream.runs.figures import Figures, joined
 from thinstream.runs.gaps import Gaps, join_sides
+from thinstream.runs.ranks import Ranks
+from thinstream.runs.records import (
+    MOST_STEPS,
+    Block,
+    Kinds,
+    Layout,
+    Part,
+    Settings,
+    segment_note,
+    volume,
+)
 
 _EXACT_SHARE = 0.15  # of the memory; packing takes several times what it packs
 _ARRAY_OVERHEAD = 150
@@ -22,129 +34,177 @@ _UNPACKING_MARGIN = 0.995  # readers unpack in float32, which adds a little erro
 
 
 class OpenSegment:
-    """An encoder for each part, and the series that are kept exactly.
+    """An encoder for each part in this rank's `block`, and the series that are kept exactly.
 
-    The `strict` parts get a tighter tolerance, to make up for a cut segment's excess error.
+    `memory` is for all ranks together. The `strict` parts get a tighter tolerance, to make up for a
+    cut segment's excess error.
     """
 
     def __init__(
         self,
+        ranks: Ranks,
         settings: Settings,
         layout: Layout,
+        block: Block,
         memory: int,
-        strict: Collection[tuple[str, int]],
+        strict: Collection[Part],
     ) -> None:
-        self._layout, self._memory, self.longest = layout, memory, math.inf
-        self._gaps = {name: Gaps(layout.variables[name]) for name in layout.coded}
-        cells = {name: math.prod(layout.part_shape(name)) for name in layout.coded}
-        total = sum(cells[name] for name, _ in layout.parts())
-        self._encoders = {
-            part: self._encoder(
-                part[0],
-                settings,
-                _STRICTNESS if part in strict else 1,
-                max(1, memory * cells[part[0]] // total),
+        self._ranks, self._layout, self._block, self._memory = ranks, layout, block, memory
+        self._gaps = {name: Gaps(layout.variables[name]) for name in block if name in layout.coded}
+        self._encoders: dict[Part, SegmentEncoder] = {}
+        self._cells: dict[Part, int] = {}
+        self.longest, self._on_host = MOST_STEPS, True
+        total = sum(volume(cells) for name, cells in layout.whole().items() if name in layout.coded)
+        for name, gaps in self._gaps.items():
+            scale, offset = conventions.packing(layout.variables[name])
+            margin, limit = (
+                1 if (scale, offset) == (1, 0) else _UNPACKING_MARGIN,
+                settings.max_error,
             )
-            for part in layout.parts()
-        }
-        self._reset()
-
-    def _encoder(
-        self, name: str, settings: Settings, strictness: float, memory: int
-    ) -> SegmentEncoder:
-        scale, offset = conventions.packing(self._layout.variables[name])
-        margin = 1 if (scale, offset) == (1, 0) else _UNPACKING_MARGIN
-        limit, gaps = settings.max_error, self._gaps[name]
-        return SegmentEncoder(
-            self._layout.part_shape(name),
-            gaps.dtype,
-            settings.tol * strictness * margin,
-            # Offset numbers have the quantity's spread but not its norm, which is no smaller.
-            "spread" if offset else settings.relative_to,
-            None if limit is None else limit * margin / abs(scale or 1),
-            memory,
-            whole=gaps.whole,
-        )
-
-    def _reset(self) -> None:
-        self.steps, self.full, self.torn = 0, False, False
-        self.inputs: list[tuple[int, int]] = []
-        self._series: dict[str, list[NDArray[Any]]] = {}
-        self._series_bytes = 0
-        self._sides: dict[str, list[bytes]] = {n: [] for n, g in self._gaps.items() if g.whole}
+            for index, cells in layout.tiles(name, block[name]):
+                self._cells[name, index] = volume(cells)
+                self._encoders[name, index] = SegmentEncoder(
+                    layout.coded_shape(name, cells),
+                    gaps.dtype,
+                    settings.tol * margin * (_STRICTNESS if (name, index) in strict else 1),
+                    # Offset numbers have the quantity's spread but not its norm, which is no less.
+                    "spread" if offset else settings.relative_to,
+                    None if limit is None else limit * margin / abs(scale or 1),
+                    max(1, memory * volume(cells) // total),
+                    whole=gaps.whole,
+                )
+        self.clear()
 
     def clear(self) -> None:
         for encoder in self._encoders.values():
             encoder.clear()
-        self._reset()
+        self.steps, self.full, self.torn = 0, False, False
+        self.inputs: list[resuming.Ends] = []
+        self._series: dict[str, list[NDArray[Any]]] = {}
+        self._series_bytes = 0
+        self._sides = {part: list[bytes]() for part in self._encoders if self._gaps[part[0]].sided}
 
     def start_series(self, name: str, so_far: NDArray[Any]) -> None:
         """A variable that was fixed at `so_far` begins to vary."""
         self._series[name] = [np.broadcast_to(so_far, (self.steps, *so_far.shape))]
 
-    def take(self, block: Mapping[str, Array], steps: range, first: int, source: str) -> None:
-        """Add the `steps` of a block, which start at snapshot `first`, or stop early if full.
+    def take(self, values: Mapping[str, Array], steps: range, first: int, source: str) -> None:
+        """Add the `steps` of `values`, which start at snapshot `first`, or stop early if full.
 
-        Each snapshot is taken for all variables or for none. If anything but refused input
-        interrupts that, the segment is left `torn`.
+        Each snapshot is taken for all variables on all ranks, or for none. If anything but refused
+        input interrupts that, the segment is left `torn`.
         """
-        taken = 0 if self._encoders else len(steps)
-        self.torn = True
+        series = {name: rows for name, rows in values.items() if name not in self._layout.coded}
+        row = sum(rows[:1].nbytes for rows in series.values())
+        self._series_bytes += _ARRAY_OVERHEAD * len(series)
+        steps, taken, self.torn = steps[: self.longest - self.steps], 0, True
+        stride = 1 if self._layout.coded else len(steps)
         try:
             while taken < len(steps) and not self.full:
-                self._encode(block, steps[taken], f"snapshot {first + taken}{source}")
-                taken += 1
-                full = [encoder.is_full() for encoder in self._encoders.values()]
-                self.full = any(full) or self.steps + taken >= self.longest
+                self._encode(values, steps[taken], f"snapshot {first + taken}{source}")
+                taken += stride
+                self._series_bytes += stride * row
+                with self._ranks.agreeing(1) as full:
+                    full += sum(encoder.is_full() for encoder in self._encoders.values())
+                    full += self._series_bytes > _EXACT_SHARE * self._memory / self._ranks.size
+                self.full = bool(full[0]) or self.steps + taken >= self.longest
         except InputError:
-            self._keep_series(block, steps[:taken])
+            self._keep(series, steps[:taken])
             raise
-        self._keep_series(block, steps[:taken])
+        self._keep(series, steps[:taken])
 
-    def _encode(self, block: Mapping[str, Array], step: int, where: str) -> None:
-        hidden = {name: gaps.hide(block[name][step, ...]) for name, gaps in self._gaps.items()}
-        for done, ((name, index), encoder) in enumerate(self._encoders.items()):
-            axis = self._layout.coded[name]
-            part = hidden[name] if axis is None else hidden[name][*[slice(None)] * axis, index, ...]
-            try:
-                encoder.append(part)
-            except InputError as error:
-                for earlier in list(self._encoders.values())[:done]:
-                    earlier.undo()
-                label = name if axis is None else f"{name}[{index}]"
-                reason = str(error).removeprefix("the snapshot ")
-                raise InputError(f"{label} in {where} {reason}") from None
-        for name, sides in self._sides.items():
-            sides.append(self._gaps[name].far_side(hidden[name]))
+    def _encode(self, values: Mapping[str, Array], step: int, where: str) -> None:
+        taken: dict[Part, Array] = {}
+        try:
+            with self._ranks.agreeing():
+                hidden = {n: gaps.hide(values[n][step, ...]) for n, gaps in self._gaps.items()}
+                for (name, index), encoder in self._encoders.items():
+                    label, tile = name, hidden[name]
+                    if (axis := self._layout.coded[name]) is not None:
+                        own = index - self._block[name][axis].start
+                        label, tile = f"{name}[{index}]", tile[*[slice(None)] * axis, own, ...]
+                    try:
+                        encoder.append(tile)
+                    except InputError as error:
+                        reason = str(error).removeprefix("the snapshot ")
+                        raise InputError(f"{label} in {where} {reason}") from None
+                    taken[name, index] = tile
+                    self._on_host &= isinstance(tile, np.ndarray)
+        except InputError:
+            for part in taken:
+                self._encoders[part].undo()
+            raise
+        for part, sides in self._sides.items():
+            sides.append(self._gaps[part[0]].far_side(taken[part]))
 
-    def _keep_series(self, block: Mapping[str, Array], steps: range) -> None:
-        for name, values in block.items():
-            if name not in self._gaps and steps:
-                kept = values[steps.start : steps.stop]
-                self._series.setdefault(name, []).append(kept)
-                self._series_bytes += kept.nbytes + _ARRAY_OVERHEAD
+    def _keep(self, series: Mapping[str, NDArray[Any]], steps: range) -> None:
+        for name, rows in series.items() if steps else ():
+            self._series.setdefault(name, []).append(rows[steps.start : steps.stop])
         self.steps += len(steps)
-        self.full |= self._series_bytes > _EXACT_SHARE * self._memory
         self.torn = False
 
     def truncate(self, steps: int) -> None:
         """Keep the first `steps` snapshots, and any that an encoder has since mixed with them."""
         while not all(encoder.can_truncate(steps) for encoder in self._encoders.values()):
             steps += 1
-        self.torn = True
+        steps, self.torn = max(self._ranks.gathered(steps)), True
         for encoder in self._encoders.values():
             encoder.truncate(steps)
         self._series = {name: [np.concatenate(rows)[:steps]] for name, rows in self._series.items()}
-        self._sides = {name: sides[:steps] for name, sides in self._sides.items()}
+        self._sides = {part: sides[:steps] for part, sides in self._sides.items()}
         self.steps, self.inputs, self.torn = steps, [], False
 
     def record(self) -> tuple[dict[str, Any], list[bytes]]:
-        """The note and blobs that seal this segment. It stays as it is."""
-        coded = []
-        for encoder in self._encoders.values():
-            done = encoder.finish()
-            figures = Figures(done.count, done.mean, done.std, done.rms_error, done.ranks)
-            coded.append((figures, done.data))
-        series = {name: np.concatenate(rows) for name, rows in self._series.items()}
-        sides = {name: join_sides(steps) for name, steps in self._sides.items() if any(steps)}
-        return segment_record(self.steps, coded, series, sides, self.inputs)
+        """The note, and this rank's blobs, that seal the segment. It stays as it is."""
+        ranks, coded = self._ranks, self._finish()
+        with ranks.agreeing():
+            series = {name: np.concatenate(rows) for name, rows in self._series.items()}
+        kinds, blobs = packed(ranks, self._block, series)
+        for part, done in coded.items():
+            sides = [join_sides(self._sides[part])] if part in self._sides else []
+            blobs[part[0]] += [done.data, *sides]
+        own = {p: Figures(d.count, d.mean, d.std, d.rms_error, d.ranks) for p, d in coded.items()}
+        tiles = self._by_part(own)
+        inputs = [resuming.entry(ends) for ends in zip(*ranks.gathered(self.inputs), strict=True)]
+        figures = [joined(tiles[part]) for part in self._layout.parts()]
+        note = segment_note(self.steps, figures, kinds, inputs)
+        return note, [blob for own in blobs.values() for blob in own]
+
+    def _by_part(self, own: dict[Part, Any]) -> dict[Part, list[Any]]:
+        """What the ranks that have a tile of each part say about it."""
+        found: dict[Part, list[Any]] = {}
+        for told in self._ranks.gathered(own):
+            for part, item in told.items():
+                found.setdefault(part, []).append(item)
+        return found
+
+    def _finish(self) -> dict[Part, EncodedSegment]:
+        """The tiles of a part share its budget, so that a quiet one is not coded too finely."""
+        tiles = self._by_part({part: encoder.moments for part, encoder in self._encoders.items()})
+
+        def finish(part: Part) -> EncodedSegment:
+            grid = reduce(Moments.join, tiles[part]) if len(tiles[part]) > 1 else None
+            return self._encoders[part].finish(grid)
+
+        # Whole parts side by side use the cores better than the codec can inside one, if they are
+        # even. A device's current stream belongs to the calling thread.
+        cells, parts = list(self._cells.values()), list(self._encoders)
+        even = max(cells, default=0) * threads.count() <= 1.25 * sum(cells)
+        with self._ranks.agreeing():
+            done = threads.each(finish, parts) if even and self._on_host else map(finish, parts)
+            coded = dict(zip(parts, done, strict=True))
+        return coded
+
+
+def packed(
+    ranks: Ranks, block: Block, arrays: Mapping[str, NDArray[Any]]
+) -> tuple[Kinds, dict[str, list[bytes]]]:
+    """Types that hold every rank's `arrays`, and this rank's blobs in the order of its `block`."""
+    told = ranks.gathered({name: values.dtype for name, values in arrays.items()})
+    with ranks.agreeing():
+        kinds = {name: np.result_type(*{other[name] for other in told}) for name in told[0]}
+        blobs = {
+            n: [exact.pack(arrays[n].astype(kinds[n], copy=False))] if n in arrays else []
+            for n in block
+        }
+    return kinds, blobs

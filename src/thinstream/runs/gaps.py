@@ -23,6 +23,7 @@ class Gaps:
         self._variable = variable
         self._fills = fill_values(variable)
         self.whole = variable.dtype.kind in "iu" and bool(self._fills or variable.masked)
+        self.sided = self.whole and bool(self._fills)
         self.dtype = np.result_type(variable.dtype, np.float32) if self.whole else variable.dtype
 
     def hide(self, values: Array) -> Array:
@@ -42,7 +43,7 @@ class Gaps:
 
     def far_side(self, hidden: Array) -> bytes:
         """Which integers of a snapshot lie beyond the fill value, seen from the type's middle."""
-        if not (self.whole and self._fills):
+        if not self.sided:
             return b""
         fill = self._fills[0].item()
         far = hidden < fill if self._inwards() > 0 else hidden > fill
@@ -74,7 +75,8 @@ class Gaps:
 
 def join_sides(steps: list[bytes]) -> bytes:
     """One blob of `far_side` results: their lengths, then themselves."""
-    return np.array([len(step) for step in steps], "<u8").tobytes() + b"".join(steps)
+    lengths = [len(step) for step in steps] if any(steps) else []
+    return np.array(lengths, "<u8").tobytes() + b"".join(steps)
 
 
 def read_sides(data: bytes, steps: int, wanted: range, shape: tuple[int, ...]) -> NDArray[np.bool]:

@@ -10,9 +10,8 @@ from thinstream.errors import InputError
 from thinstream.formats.fields import conventions
 from thinstream.formats.fields.layout import Fields, Variable
 from thinstream.runs import exact
-from thinstream.runs.contents import Layout
+from thinstream.runs.records import Layout
 
-MOST_PARTS = 10_000
 _CATEGORIES = ("flag_values", "flag_masks", "_Unsigned")
 
 
@@ -30,8 +29,8 @@ def first_layout(fields: Fields, variable_axis: int | str | None) -> Layout:
             f"with that dimension; besides time they have {', '.join(dims) or 'none'}"
         )
     layout = Layout(fields.time_dim, fields.variables, fields.attrs, coded)
-    if len(layout.parts()) > MOST_PARTS:
-        raise InputError(f"{fields.source} has more than {MOST_PARTS:,} variables to compress")
+    if excess := layout.excess():
+        raise InputError(f"{fields.source} has {excess}")
     return layout
 
 
@@ -66,12 +65,9 @@ def exact_values(values: Array, name: str) -> NDArray[Any]:
 
 
 class Match:
-    """Reads `fields` in the terms of `layout`, whose variables that never varied are `fixed`.
+    """Reads `fields` in the terms of `layout`."""
 
-    A fixed variable that turns out to change, such as a moving mesh, is in `changed`.
-    """
-
-    def __init__(self, layout: Layout, fixed: dict[str, NDArray[Any]], fields: Fields) -> None:
+    def __init__(self, layout: Layout, fields: Fields) -> None:
         self._layout, self._fields = layout, fields
         if odd := sorted(layout.variables.keys() ^ fields.variables.keys()):
             lacks = odd[0] in layout.variables
@@ -87,14 +83,15 @@ class Match:
             for name, given in fields.variables.items()
             if given.time_axis is None
         }
-        self.changed = [
-            name
-            for name, values in fixed.items()
-            if name not in self.constant or not _equal(values, self.constant[name])
-        ]
-        for name in self.changed:
-            if layout.variables[name].dims == (name,):
-                raise InputError(f"{fields.source} is on another grid than the run: {name} differs")
+
+    def changes(self, name: str, fixed: NDArray[Any]) -> bool:
+        """Whether a variable that was `fixed` so far turns out to vary, as a moving mesh does."""
+        if name in self.constant and _equal(fixed, self.constant[name]):
+            return False
+        if self._layout.variables[name].dims == (name,):
+            source = self._fields.source
+            raise InputError(f"{source} is on another grid than the run: {name} differs")
+        return True
 
     def _check(self, name: str, ours: Variable, given: Variable) -> None:
         where = f"{name} in {self._fields.source}"

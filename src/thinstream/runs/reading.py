@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from thinstream.archive import log
 from thinstream.errors import ArchiveError, InputError
 from thinstream.formats.fields import conventions
-from thinstream.formats.fields.layout import BLOCK_BYTES, Box, Variable, box_shape
-from thinstream.runs.contents import Contents, Segment
-from thinstream.runs.gaps import Gaps, read_sides
+from thinstream.formats.fields.layout import Box, Variable, box_shape
+from thinstream.runs import assembling
+from thinstream.runs.contents import Contents
 from thinstream.runs.selecting import select
 from thinstream.runs.summary import summarise
 
@@ -27,7 +27,7 @@ def open(path: str | os.PathLike[str], salvage: bool = False) -> "Run":
     contents = Contents(log.scan(path, salvage))
     for index, segment in enumerate(contents.segments if salvage else ()):
         try:
-            contents.verify_segment(segment)
+            contents.verify_record(segment)
         except ArchiveError as error:
             contents.log.damage = str(error)
             del contents.segments[index:]
@@ -93,23 +93,10 @@ class Run:
 
     def to_xarray(self, *names: str, decode_times: bool = True, **box: slice) -> Any:
         """Load variables (default: all) and their coordinates. `box` slices dimensions by name."""
-        import xarray as xr
+        from thinstream.runs.datasets import as_dataset
 
-        chosen = select(self, names, box)
-        variables = {}
-        for name, variable in chosen.variables.items():
-            values = chosen.whole(name)
-            if variable.masked:
-                values, variable = (
-                    conventions.decode(variable, values),
-                    conventions.decoded(variable),
-                )
-            values = np.moveaxis(values, 0, variable.time_axis) if variable.time_axis else values
-            dims = variable.with_time(variable.dims, self.time_dim)
-            variables[name] = xr.Variable(dims, values, variable.attrs)
-        return xr.decode_cf(
-            xr.Dataset(variables, attrs=self.attrs), decode_times=decode_times
-        ).load()
+        chosen = select(self, names, box).variables
+        return as_dataset(self, chosen, decode_times=decode_times).isel(box).load()
 
     def summary(self) -> dict[str, Any]:
         """Sizes, settings, and each variable's ranks and achieved error; nothing is decoded."""
@@ -184,8 +171,7 @@ class RunVariable:
     def read(self, times: range, box: Box) -> NDArray[Any]:
         """Stored values with time on axis 0. All steps are positive."""
         if self.stored.time_axis is None:
-            fixed: Any = self._contents.read_exact(self.name)
-            return fixed[*box, ...].astype(self.stored.dtype)
+            return assembling.fixed(self._contents, self.name, box).astype(self.stored.dtype)
         shape = (len(times), *box_shape(box, self.stored.shape))
         out = (np.ma.empty if self.stored.masked else np.empty)(shape, self.stored.dtype)
         at = 0
@@ -197,62 +183,14 @@ class RunVariable:
     def blocks(self, times: range, box: Box = ()) -> Iterator[NDArray[Any]]:
         """What `read` returns, in consecutive blocks of bounded size."""
         segments = self._contents.segments
-        box = box + (slice(None),) * (len(self.stored.shape) - len(box))
         while times:
             segment = segments[bisect.bisect(segments, times[0], key=lambda s: s.start) - 1]
             own = range(
                 times[0] - segment.start, min(times.stop - segment.start, segment.steps), times.step
             )
-            if self.name not in self._contents.layout.coded:
-                values = self._contents.read_exact(self.name, segment)
-                yield values[own.start : own.stop : own.step, *box].astype(self.stored.dtype)
-            else:
-                yield from self._decoded(segment, own, box)
+            for block in assembling.blocks(self._contents, self.name, segment, own, box):
+                yield block.astype(self.stored.dtype, copy=False)
             times = times[len(own) :]
-
-    def _decoded(self, segment: Segment, steps: range, box: Box) -> Iterator[NDArray[Any]]:
-        from thinstream.compression import decode_blocks
-
-        contents, gaps = self._contents, Gaps(self.stored)
-        axis = contents.layout.coded[self.name]
-        shape = (segment.stored, *contents.layout.part_shape(self.name))
-        inner = (
-            slice(steps.start, steps.stop, steps.step),
-            *(s for k, s in enumerate(box) if k != axis),
-        )
-        parts = [
-            decode_blocks(
-                contents.read(segment.coded[self.name, index], self.name, segment),
-                shape,
-                gaps.dtype,
-                inner,
-            )
-            for index in ([0] if axis is None else range(self.stored.shape[axis])[box[axis]])
-        ]
-        sides = segment.sides.get(self.name)
-        bits = None if sides is None else contents.read(sides, self.name, segment)
-        for block in parts[0] if axis is None else _stacked(parts, axis + 1):
-            far = None
-            if bits is not None:
-                with contents.checked():
-                    far = read_sides(bits, segment.stored, steps[: len(block)], self.stored.shape)[
-                        :, *box
-                    ]
-            steps = steps[len(block) :]
-            yield gaps.restore(block, far)
-
-
-def _stacked(parts: list[Iterator[NDArray[Any]]], axis: int) -> Iterator[NDArray[Any]]:
-    """Blocks of all parts together; the parts' own blocks may differ in length."""
-    pending = [next(part) for part in parts]
-    most = max(1, BLOCK_BYTES // (len(parts) * pending[0][0].nbytes))
-    while len(pending[0]):
-        count = min(most, *map(len, pending))
-        yield np.stack([block[:count] for block in pending], axis)
-        pending = [
-            block[count:] if len(block) > count else next(part, block[:0])
-            for block, part in zip(pending, parts, strict=True)
-        ]
 
 
 def _parse(key: Any, shape: tuple[int, ...], name: str) -> tuple[list[range], list[Any]]:

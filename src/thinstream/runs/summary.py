@@ -1,12 +1,14 @@
 """A run's sizes, ranks and achieved errors, from its records alone."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from thinstream.runs.contents import Contents
+from thinstream.runs.figures import largest_ranks
 
 if TYPE_CHECKING:
     from thinstream.runs.reading import Run
@@ -36,6 +38,11 @@ def summarise(run: "Run") -> dict[str, Any]:
 def _variable(run: "Run", name: str) -> dict[str, Any]:
     contents, variable = run.contents, run.variables[name]
     original = math.prod(variable.shape) * variable.stored.dtype.itemsize
+    sizes = Counter[int]()
+    for record in [contents.head, *contents.segments] if contents.head else ():
+        for tile in record.plan.get(name, ()):
+            sizes[tile.part] += record.record.blob(tile.blob).length
+    size = sizes.total()
     found: dict[str, Any] = {
         "dims": list(variable.dims),
         "shape": list(variable.shape),
@@ -44,40 +51,29 @@ def _variable(run: "Run", name: str) -> dict[str, Any]:
         "exact": name not in contents.layout.coded,
     }
     if found["exact"]:
-        blobs = [segment.series[name][1] for segment in contents.segments if name in segment.series]
-        blobs += [contents.fixed[name][1]] if name in contents.fixed else []
-        size = sum(blob.length for blob in blobs)
         return found | {"bytes": size, "ratio": original / max(1, size), "relative_error": 0.0}
     axis, stored = contents.layout.coded[name], variable.stored
     count = 1 if axis is None else stored.shape[axis]
-    parts = [_part(contents, (name, index), original // count) for index in range(count)]
+    parts = [_part(contents, (name, k), original // count, sizes[k]) for k in range(count)]
     if axis is None:
         return found | parts[0]
-    size = sum(part["bytes"] for part in parts)
     labels = _labels(run, stored.dims[axis], count)
     return found | {
         "bytes": size,
         "ratio": original / max(1, size),
-        "ranks": _largest([part["ranks"] for part in parts]),
+        "ranks": largest_ranks([part["ranks"] for part in parts]),
         "relative_error": max(part["relative_error"] for part in parts),
         "parts": [{"label": label} | part for label, part in zip(labels, parts, strict=True)],
     }
 
 
-def _part(contents: Contents, part: tuple[str, int], original: int) -> dict[str, Any]:
-    size = sum(segment.coded[part].length for segment in contents.segments)
+def _part(contents: Contents, part: tuple[str, int], original: int, size: int) -> dict[str, Any]:
     return {
         "bytes": size,
         "ratio": original / max(1, size),
-        "ranks": _largest([segment.figures[part].ranks for segment in contents.segments]),
+        "ranks": largest_ranks([segment.figures[part].ranks for segment in contents.segments]),
         "relative_error": contents.error(part),
     }
-
-
-def _largest(ranks: list[Any]) -> list[int]:
-    """Each mode's largest rank."""
-    modes = max(map(len, ranks), default=0)
-    return [max(each[mode] for each in ranks if mode < len(each)) for mode in range(modes)]
 
 
 def _labels(run: "Run", dim: str, count: int) -> list[str]:

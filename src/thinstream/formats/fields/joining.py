@@ -153,8 +153,8 @@ def _unpack_if_mixed(files: list[Fields]) -> list[Fields]:
     }
 
     def unpacked(file: Fields) -> Fields:
-        def read(name: str, times: slice) -> Array:
-            values = file.read(name, times)
+        def read(name: str, *where: Any) -> Array:
+            values = file.read(name, *where)
             return conventions.decode(file.variables[name], values) if name in mixed else values
 
         changed = {name: conventions.decoded(file.variables[name]) for name in mixed}
@@ -200,7 +200,7 @@ def _renamed(file: Fields, names: Sequence[str]) -> Fields:
     return replace(
         file,
         variables={new.get(name, name): variable for name, variable in file.variables.items()},
-        read=lambda name, times: file.read(old.get(name, name), times),
+        read=lambda name, *where: file.read(old.get(name, name), *where),
     )
 
 
@@ -231,7 +231,7 @@ def _side_by_side(files: Sequence[Fields]) -> Fields:
         files[0].time_dim,
         files[0].length,
         {name: file.variables[name] for name, file in owners.items()},
-        lambda name, times: owners[name].read(name, times),
+        lambda name, *where: owners[name].read(name, *where),
         {key: value for file in reversed(files) for key, value in file.attrs.items()},
         release,
     )

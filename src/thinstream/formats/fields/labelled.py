@@ -176,8 +176,8 @@ def _without_unwritten(fields: Fields) -> Fields:
         if variable.dtype.kind == "f" and variable.shape and "_FillValue" not in variable.attrs
     } - conventions.descriptive(fields.variables, fields.attrs)
 
-    def read(name: str, times: slice) -> NDArray[Any]:
-        values = fields.read(name, times)
+    def read(name: str, *where: Any) -> NDArray[Any]:
+        values = fields.read(name, *where)
         if name in names and (unwritten := values == _UNWRITTEN).any():
             return np.where(unwritten, values.dtype.type(np.nan), values)
         return values
@@ -267,8 +267,8 @@ def one_snapshot(fields: Fields) -> Fields:
         for name, variable in fields.variables.items()
     }
 
-    def read(name: str, times: slice) -> Array:
-        values = fields.read(name, times)
+    def read(name: str, *where: Any) -> Array:
+        values = fields.read(name, *where)
         return values if variables[name].time_axis is None else values[None, ...]
 
     return replace(fields, length=1, variables=variables, read=read)

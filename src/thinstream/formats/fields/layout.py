@@ -14,6 +14,7 @@ from thinstream.algebra.arrays import Array
 from thinstream.errors import InputError
 
 BLOCK_BYTES = 8_000_000
+MOST_ITEM_BYTES = 1 << 24
 TIME = "time"
 UNNAMED = "data"
 
@@ -50,6 +51,7 @@ class Fields:
     """`length` snapshots of `variables`.
 
     `read(name, times)` has time on axis 0, or ignores `times` if the variable does not vary.
+    A file's also takes `read(name, times, box)`, for just that box of each snapshot.
     `release()` frees what reading holds; a later read takes it again.
     """
 
@@ -57,7 +59,7 @@ class Fields:
     time_dim: str
     length: int
     variables: dict[str, Variable]
-    read: Callable[[str, slice], Array]
+    read: Callable[..., Array]
     attrs: dict[str, Any] = field(default_factory=dict)
     release: Callable[[], None] = lambda: None
 
@@ -102,4 +104,6 @@ def storable(dtype: np.dtype[Any], what: str) -> np.dtype[Any]:
         return np.dtype(object)
     if dtype.hasobject:
         raise InputError(f"{what} holds Python objects, which cannot be stored")
+    if dtype.itemsize > MOST_ITEM_BYTES:
+        raise InputError(f"{what} has a value of more than {MOST_ITEM_BYTES:,} bytes")
     return np.dtype(dtype.newbyteorder("=").str) if dtype.names is None else dtype

@@ -4,7 +4,7 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
@@ -26,6 +26,13 @@ class Stored:
     read: Callable[[Box], NDArray[Any]]
     chunks: tuple[int, ...] | None = None
     fortran: bool = False
+
+    def cropped(self, crop: Box) -> "Stored":
+        def read(box: Box) -> NDArray[Any]:
+            pairs = zip(box, crop, strict=True)
+            return self.read(tuple(slice(b.start + c.start, b.stop + c.start) for b, c in pairs))
+
+        return replace(self, shape=tuple(part.stop - part.start for part in crop), read=read)
 
     def chunks_along(self, axis: int) -> tuple[int, ...]:
         """The smallest box that is cheap to read, when time is `axis`."""
@@ -118,7 +125,8 @@ def stored_fields(
     close: Callable[[], None],
 ) -> Fields:
     """`attrs` has each variable's attributes, and under the empty name the file's."""
-    variables, readers, length = {}, {}, 0
+    variables, length = {}, 0
+    readers: dict[str, tuple[Box, AlongTime]] = {}
     for name, stored in arrays.items():
         names, shape, axis = list(dims[name]), list(stored.shape), None
         if names.count(time_dim) > 1:
@@ -127,20 +135,23 @@ def stored_fields(
             axis = names.index(time_dim)
             del names[axis]
             length = shape.pop(axis)
-            readers[name] = AlongTime(stored, axis, max(1, 2 * STAGE_BYTES // len(arrays)))
         dtype = storable(stored.dtype, f"{source}: {name}")
         variables[name] = Variable(tuple(names), tuple(shape), dtype, axis, attrs.get(name, {}))
 
-    def read(name: str, times: slice) -> NDArray[Any]:
-        if name in readers:
-            values = readers[name].read(times)
-        else:
-            values = arrays[name].read(tuple(slice(0, size) for size in arrays[name].shape))
-        return np.asarray(values, variables[name].dtype)
+    def read(name: str, times: slice, box: Box = ()) -> NDArray[Any]:
+        variable = variables[name]
+        box = box or tuple(slice(0, size) for size in variable.shape)
+        if variable.time_axis is None:
+            return np.asarray(arrays[name].read(box), variable.dtype)
+        if name not in readers or readers[name][0] != box:
+            stored = arrays[name].cropped(variable.with_time(box, slice(0, length)))
+            memory = max(1, 2 * STAGE_BYTES // len(arrays))
+            readers[name] = box, AlongTime(stored, variable.time_axis, memory)
+        return np.asarray(readers[name][1].read(times), variable.dtype)
 
     def release() -> None:
-        for reader in readers.values():
-            reader.release()
+        while readers:
+            readers.popitem()[1][1].release()
         close()
 
     return Fields(source, time_dim, length, variables, read, attrs.get("", {}), release)

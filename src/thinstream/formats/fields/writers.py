@@ -11,6 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ from thinstream.formats.fields import conventions
 from thinstream.formats.fields.joining import is_zarr
 from thinstream.formats.fields.labelled import require_zarr
 from thinstream.formats.fields.layout import Fields, Variable, blocks
+from thinstream.formats.fields.overlap import ahead
 
 Progress = Callable[[int], None]
 Convert = Callable[[NDArray[Any]], NDArray[Any]]
@@ -38,6 +40,11 @@ def write(fields: Fields, path: Path, progress: Progress = lambda _: None) -> No
     writers = {".nc": _netcdf, ".nc4": _netcdf, ".zarr": _zarr, ".npy": _npy, ".npz": _npz}
     if path.suffix.lower() not in writers:
         raise InputError(f"{path} must end in .nc, .zarr, .npy or .npz")
+    groups = [key.rpartition("/")[0] for key in fields.attrs]
+    for name in [*fields.variables, *filter(None, groups)]:  # each becomes a path
+        pieces = name.replace("\\", "/").split("/")
+        if path.suffix.lower() != ".npy" and ({"", ".", ".."} & set(pieces) or "\0" in name):
+            raise InputError(f"{name!r} cannot be a name in a {path.suffix} file; .npy takes any")
     writer, done = writers[path.suffix.lower()], 0
 
     def read(name: str, times: slice) -> NDArray[Any]:
@@ -64,10 +71,18 @@ def _uncache(path: Path) -> None:
         os.close(descriptor)
 
 
-def _time_first(fields: Fields, name: str) -> Iterator[tuple[slice, NDArray[Any]]]:
+@contextmanager
+def _in_blocks(
+    fields: Fields, name: str, convert: Convert, span: int = 1
+) -> Iterator[Iterator[tuple[slice, NDArray[Any]]]]:
+    """Blocks of whole `span`s of snapshots, time first, decoded while earlier ones are written."""
     variable = fields.variables[name]
     length = 1 if variable.time_axis is None else fields.length
-    return ((times, fields.read(name, times)) for times in blocks(0, length, variable.nbytes))
+    spans = blocks(0, -(-length // span), span * variable.nbytes)
+    ranges = (slice(part.start * span, min(part.stop * span, length)) for part in spans)
+    read = ((times, convert(fields.read(name, times))) for times in ranges)
+    with ahead(read, variable.nbytes) as ready:
+        yield ready
 
 
 def _npy(fields: Fields, path: Path) -> None:
@@ -94,9 +109,9 @@ def _write_array(fields: Fields, name: str, file: IO[bytes]) -> None:
     descr = np.lib.format.dtype_to_descr(conventions.decoded(variable).dtype)
     header = {"descr": descr, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for _, block in _time_first(fields, name):
-        values = np.ascontiguousarray(conventions.decode(variable, block))
-        file.write(values.reshape(-1).view(np.uint8).data)
+    with _in_blocks(fields, name, partial(conventions.decode, variable)) as ready:
+        for _, block in ready:
+            file.write(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)
 
 
 def _fill(fields: Fields, name: str, target: Any, convert: Convert, span: int = 1) -> None:
@@ -108,10 +123,11 @@ def _fill(fields: Fields, name: str, target: Any, convert: Convert, span: int = 
         target[...] = convert(fields.whole(name))
         return
     everything = (slice(None),) * len(variable.shape)
-    for spans in blocks(0, -(-fields.length // span), span * variable.nbytes):
-        times = slice(spans.start * span, min(spans.stop * span, fields.length))
-        block = np.moveaxis(convert(fields.read(name, times)), 0, variable.time_axis)
-        target[variable.with_time(everything, times)] = block
+    with _in_blocks(fields, name, convert, span) as ready:
+        for times, block in ready:
+            target[variable.with_time(everything, times)] = np.moveaxis(
+                block, 0, variable.time_axis
+            )
 
 
 def _chunks(variable: Variable, length: int) -> tuple[int, tuple[int, ...]]:

@@ -1,0 +1,153 @@
+"""The processes that write one run: the ranks of an MPI communicator, or just this one.
+
+Whatever can fail on one rank runs inside `agreeing`, so all ranks always take the same path.
+"""
+
+import os
+import sys
+import time
+import traceback
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream import mpi
+from thinstream.archive import log
+from thinstream.errors import InputError
+
+Item = TypeVar("Item")
+
+GRACE = 10.0  # seconds that a rank which has failed waits for the others
+
+
+class Ranks:
+    def __init__(self, comm: Any = None) -> None:
+        if comm is not None and not hasattr(comm, "Iallreduce"):
+            raise InputError(f"comm must be an mpi4py communicator, not {comm!r}")
+        self.rank: int = 0 if comm is None else comm.Get_rank()
+        self.size: int = 1 if comm is None else comm.Get_size()
+        self.comm: Any = (
+            comm.Dup() if self.size > 1 else None
+        )  # apart from the simulation's messages
+
+    def free(self) -> None:
+        if self.comm is not None and not self.ended():
+            self.comm.Free()
+        self.comm = None
+
+    def ended(self) -> bool:
+        """Whether the program has shut MPI down."""
+        return self.size > 1 and bool(sys.modules["mpi4py.MPI"].Is_finalized())
+
+    def gathered(self, item: Item) -> list[Item]:
+        """Every rank's `item`, on each of them."""
+        return [item] if self.comm is None else self.comm.allgather(item)
+
+    def from_root(self, job: Callable[[], Item]) -> Item:
+        """Run `job` on rank 0, and give every rank its result or its error."""
+        with self.agreeing():
+            result = job() if self.rank == 0 else None
+        return result if self.comm is None else self.comm.bcast(result)  # type: ignore[return-value]
+
+    @contextmanager
+    def agreeing(self, votes: int = 0) -> Iterator[NDArray[np.int64]]:
+        """Yield zeros, which are summed over the ranks after the block; an error is raised on all.
+
+        That takes one reduction. The block itself must not communicate.
+        """
+        ballot = np.zeros(1 + votes, np.int64)
+        if self.comm is None:
+            yield ballot[1:]
+            return
+        failure = None
+        try:
+            yield ballot[1:]
+        except Exception as error:
+            failure, ballot[0] = error, 1
+        ballot[:] = self._total(ballot)
+        if ballot[0]:
+            with mpi.together(self.comm):
+                if failure is not None:
+                    raise failure
+
+    def meet(self, call: str, failure: BaseException | None = None) -> list[str]:
+        """Begin a collective call. Unless all ranks began the same one, return each rank's.
+
+        The others may be waiting for this rank somewhere else, such as in a halo exchange. So if it
+        comes with a `failure` and they do not turn up, it ends the whole job.
+        """
+        if self.comm is None:
+            return []
+        if isinstance(failure, KeyboardInterrupt):  # it may have cut a reduction short
+            self.comm.Abort(130)
+        code = zlib.crc32(call.encode(errors="replace")) >> 12
+        total, squares = self._total(np.array([code, code**2]), failure).tolist()
+        return [] if total**2 == self.size * squares else self.gathered(call)
+
+    def _total(self, own: NDArray[np.int64], failure: BaseException | None = None) -> Any:
+        summed, began = np.empty_like(own), time.monotonic()
+        request = self.comm.Iallreduce(own, summed)
+        while not request.Test():  # MPI's own wait spins, on a core that another rank may need
+            waited = time.monotonic() - began
+            if failure is not None and waited > GRACE:
+                traceback.print_exception(failure)
+                print(f"thinstream: rank {self.rank} failed; ending all ranks", file=sys.stderr)
+                sys.stderr.flush()
+                self.comm.Abort(1)
+            if waited > 1e-4:
+                time.sleep(min(waited / 16, 1e-3))
+        return summed
+
+
+class Writer:
+    """A `log.Writer` on rank 0, whose list of records every rank has a copy of."""
+
+    def __init__(self, ranks: Ranks, path: str | os.PathLike[str], mode: log.Mode) -> None:
+        def opened() -> log.Log:
+            try:
+                self._writer = log.Writer(path, mode)
+            except FileExistsError as error:
+                hint = 'it exists; mode="a" continues it and mode="w" replaces it'
+                raise FileExistsError(error.errno, hint, os.fspath(path)) from None
+            return self._writer.log
+
+        self._ranks = ranks
+        copy = ranks.from_root(opened)
+        self.log = copy if ranks.rank else self._writer.log
+
+    def append(self, note: Any, blobs: Sequence[bytes] = ()) -> log.Record:
+        """Add every rank's blobs in rank order. Rank 0 holds only one other's at a time."""
+        ranks, comm = self._ranks, self._ranks.comm
+        count = sum(ranks.gathered(len(blobs)))
+        others = (blob for rank in range(1, ranks.size) for blob in comm.recv(source=rank))
+
+        def write() -> log.Record:
+            try:
+                return self._writer.append(note, chain(blobs, others), count)
+            finally:
+                for _ in others:  # after a failure, the ranks that are still sending
+                    pass
+
+        if ranks.rank:
+            comm.send(list(blobs), dest=0)
+        record = ranks.from_root(write)
+        if ranks.rank:
+            self.log.records.append(record)
+        return record
+
+    def keep(self, count: int) -> None:
+        """Drop all but the first `count` records, durably."""
+        del self.log.records[count:]
+        self.commit()
+
+    def commit(self, closed: bool = False) -> None:
+        self._ranks.from_root(lambda: self._writer.commit(closed))
+
+    def release(self) -> None:
+        if self._ranks.rank == 0:
+            self._writer.release()
