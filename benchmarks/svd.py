@@ -1,6 +1,7 @@
 """StreamingSVD beside IncSVD and beside recomputing with PROPACK, and its accuracy."""
 
 import argparse
+import contextlib
 import time
 
 import numpy as np
@@ -52,12 +53,13 @@ def propack(coords, batch, half_life, samples=8):
 
 def incsvd(coords, count=2000):
     """Seconds an event. It cannot start empty or grow, and its inputs are built untimed."""
-    from IncSVD import EvolvingMatrix
+    from IncSVD.EvolvingMatrix import EvolvingMatrix
 
     rows, columns = shape = tuple(coords.max(axis=0) + 1)
     half = len(coords) // 2
     start_matrix = sparse.csr_matrix((np.ones(half), coords[:half].T), shape)
-    model = EvolvingMatrix(start_matrix, RANK, sparse=True, method="ZhaSimon")
+    with contextlib.redirect_stdout(None):
+        model = EvolvingMatrix(start_matrix, RANK, sparse=True, method="ZhaSimon")
     updates = [
         (
             sparse.csc_matrix(([1.0], ([i], [0])), (rows, 1)),

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import extending
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,3 +36,25 @@ def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Function
             return cast(Function, numba.njit(**options)(function))
 
     return compile_lazily
+
+
+def compiled_as(compiled: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Where a kernel calls the decorated function, run `compiled`, whose parameters are the same.
+
+    An algorithm written on such functions, and marked `shared`, runs both inside a kernel, with no
+    overhead, and from Python, where they may use threads or a GPU.
+    """
+
+    def register(function: Function) -> Function:
+        def choose(*arguments: Any) -> Any:
+            return lambda *arguments: compiled(*arguments)
+
+        extending.overload(function, strict=False)(choose)
+        return function
+
+    return register
+
+
+def shared(function: Function) -> Function:
+    """Leave `function` as it is for Python, and let kernels call it too."""
+    return cast(Function, extending.register_jitable(error_model="numpy")(function))

@@ -15,7 +15,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise InputError(f"cannot write {path}, which is no ordinary file")
-    temporary = target.with_name(f".{secrets.token_hex(6)}.tmp{target.suffix}")
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.tmp{target.suffix}")
     try:
         temporary.touch()
         if target.is_file():  # a private file stays private
@@ -24,6 +24,12 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         with temporary.open("rb+") as written:
             os.fsync(written.fileno())
         os.replace(temporary, target)
+        with suppress(OSError):  # not every system can sync a folder
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(temporary)):
             raise

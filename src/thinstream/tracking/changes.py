@@ -25,7 +25,7 @@ class Cells(NamedTuple):
     def add_to(self, tracker: Tracker, time: float, sign: float = 1.0) -> None:
         if len(self.coords):
             values = np.multiply(self.values, sign, dtype=float)
-            tracker.add_events(writable(self.coords), values, np.full(len(values), time))
+            tracker.add_cells(writable(self.coords), values, time)
         tracker.extend(self.shape, time)
 
 

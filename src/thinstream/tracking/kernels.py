@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array
+from thinstream.algebra.lanes import WIDTH, add_scaled
 from thinstream.compiling import kernel
 from thinstream.tracking import layout as at
-from thinstream.tracking.lanes import LANES, add_scaled
 
 # A refresh is due once this share of the squared error might be recoverable. The promise of
 # 1.02 x the best error allows 0.039; the rest is left for the refresh's own shortfall.
@@ -111,14 +111,15 @@ def _kronecker(out: Array, modes: Array, rows: Array, slots: Array, cell: int) -
 
 
 @kernel(reorder=True)
-def staleness(tally: Any, modes: Array, cores: Array, spectra: Array) -> int:
+def staleness(state: Array, modes: Array, cores: Array, spectra: Array) -> int:
     """Sum the core, and say whether other subspaces might now fit much better. O(core).
 
     With d the norm of the change outside the model, they might if d^2 passes the allowance B,
     or if j spare directions, lifted by d, would beat the j weakest: (T_j + d)^2 - S_j^2 > B.
     """
+    tally = state[0]
     rank = modes[-1, at.RANK]
-    width = (rank + LANES - 1) // LANES * LANES
+    width = (rank + WIDTH - 1) // WIDTH * WIDTH
     for start in range(0, cores.shape[1], width):  # padding picked up spare columns
         for index in range(start + rank, start + width):
             cores[at.DELTA, np.uint64(index)] = 0.0
@@ -150,6 +151,44 @@ def staleness(tally: Any, modes: Array, cores: Array, spectra: Array) -> int:
             if lifted * lifted - weakest * weakest > allowed:
                 return at.DOUBTFUL
     return at.FRESH
+
+
+@kernel()
+def anchor(cores: Array, spectra: Array, mode: int, rank: int, energies: Array) -> None:
+    """Note the current core, whose squared singular values in `mode` descend as `energies`."""
+    weakest2 = 0.0
+    for j in range(rank):
+        weakest2 += energies[rank - 1 - j]
+        spectra[mode, at.WEAKEST, j] = math.sqrt(weakest2)
+    for index in range(cores.shape[1]):
+        cores[at.ANCHOR, index] = cores[at.CURRENT, index]
+
+
+@kernel()
+def restart(state: Array, cores: Array, moved: Array, norm2: float, gross2: float) -> None:
+    """Start counting change from the core `cores[BASE]`, which a refresh has just written."""
+    tally, captured = state[0], 0.0
+    for index in range(cores.shape[1]):
+        cores[at.CURRENT, index], cores[at.DELTA, index] = cores[at.BASE, index], 0.0
+        captured += cores[at.BASE, index] ** 2
+    for cell in range(tally.cells):
+        moved[cell] = 0.0
+    tally.norm2, tally.gross2, tally.error2 = norm2, gross2, max(norm2 - captured, 0.0)
+    tally.growth2 = tally.moved2 = tally.gained2 = tally.dense_inside = tally.dense_outside = 0.0
+    tally.refreshes += 1
+
+
+@kernel()
+def note_spectrum(cores: Array, spectra: Array, mode: int, rank: int, matrix: Array) -> None:
+    """Note the spare singular values of an unfolding whose rows are orthogonal, and all others."""
+    energies, spare2 = np.zeros(len(matrix) + rank), 0.0
+    for row in range(len(matrix)):
+        for column in range(matrix.shape[1]):
+            energies[row] += matrix[row, column] ** 2
+    for j in range(rank):
+        spare2 += energies[rank + j]
+        spectra[mode, at.SPARE, j] = math.sqrt(spare2)
+    anchor(cores, spectra, mode, rank, energies)
 
 
 @kernel()
@@ -186,7 +225,7 @@ def absorb(
     coords: Array,
     values: Array,
     times: Array,
-    tally: Any,
+    state: Array,
     modes: Array,
     ids: Array,
     table: Array,
@@ -201,7 +240,7 @@ def absorb(
     Empty `values` are ones and empty `times` are ticks. O(1) an event, and O(core) for each
     distinct cell.
     """
-    order, count = len(modes), len(coords)
+    tally, order, count = state[0], len(modes), len(coords)
     tally.done = 0
     status = _inspect(coords, values, times, tally, order)
     if status != at.FRESH:
@@ -226,7 +265,7 @@ def absorb(
             continue
         if tally.rate or tally.shift:
             if time != root_time:
-                root, root_time = 2.0 ** (exponent(tally, time) / 2), time
+                root, root_time = np.exp2(exponent(tally, time) / 2), time
             value = value * root * root
         place = _probe_cell(table, slots, new)
         if table[place] < 0:
@@ -239,7 +278,7 @@ def absorb(
     tally.now = now
 
     last = order - 1
-    width = (modes[last, at.RANK] + LANES - 1) // LANES * LANES
+    width = (modes[last, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
     growth2 = moved2 = 0.0
     for index in range(distinct):
         cell = touched[index]
@@ -251,29 +290,29 @@ def absorb(
         weights[at.PENDING, cell] = 0.0
         start = modes[last, at.OFFSET] + slots[cell, last] * modes[last, at.STRIDE]
         length = _kronecker(cores, modes, rows, slots, cell)
-        for lane in range(0, width, LANES):
+        for lane in range(0, width, WIDTH):
             to = at.DELTA * cores.shape[1] + lane
             for fibre in range(length):
                 scale = value * cores[at.SCRATCH, fibre]
                 add_scaled(cores, to + fibre * width, scale, rows, start + lane)
     tally.growth2 += growth2
     tally.moved2 += moved2
-    return max(status, staleness(tally, modes, cores, spectra))
+    return max(status, staleness(state, modes, cores, spectra))
 
 
 @kernel(reorder=True)
 def evaluate(
-    coords: Array, out: Array, tally: Any, modes: Array, ids: Array, rows: Array, cores: Array
+    coords: Array, out: Array, state: Array, modes: Array, ids: Array, rows: Array, cores: Array
 ) -> bool:
     """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
-    order = len(modes)
+    tally, order = state[0], len(modes)
     if coords.shape[1] != order:
         return False
     rank = modes[-1, at.RANK]
-    width = (rank + LANES - 1) // LANES * LANES
+    width = (rank + WIDTH - 1) // WIDTH * WIDTH
     slots = np.empty((1, order), np.int64)
     work = np.empty((at.SCRATCH + 1, cores.shape[1]))  # private, so that threads may read at once
-    unit = 2.0 ** min(-exponent(tally, tally.now), 1000.0)
+    unit = np.exp2(min(-exponent(tally, tally.now), 1000.0))
     for event in range(len(coords)):
         for mode in range(order):
             number = coords[event, mode]
@@ -284,8 +323,8 @@ def evaluate(
         length = _kronecker(work, modes, rows, slots, 0)
         total = 0.0
         if length:
-            for lane in range(0, width, LANES):
-                for column in range(LANES):
+            for lane in range(0, width, WIDTH):
+                for column in range(WIDTH):
                     work[0, np.uint64(lane + column)] = 0.0
                 start = at.CURRENT * cores.shape[1] + lane
                 for fibre in range(length):

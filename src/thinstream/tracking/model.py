@@ -251,7 +251,9 @@ class TrackedModel:
     @property
     def error_estimate(self) -> float:
         """`error` where that is exact, and otherwise an estimate from a small sketch of A."""
-        return self.error if self.error_is_exact else min(self._tracker.error_estimate(), self.error)
+        return (
+            self.error if self.error_is_exact else min(self._tracker.error_estimate(), self.error)
+        )
 
     @property
     def norm(self) -> float:

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace
+from thinstream.algebra.lanes import WIDTH, add_scaled, load, padded_zeros, spread, store
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.compiling import kernel
 from thinstream.tracking.dense import DensePart
-from thinstream.tracking.lanes import LANES, add_scaled, set_scaled
 
 
 @kernel()
 def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: Array) -> None:
     """out[places[c, mode]] += values[c] * basis[places[c, 1 - mode]] for each cell c."""
     width = basis.shape[1]
-    if width == 2 * LANES:  # the usual ranks, with no inner loop
+    if width == 2 * WIDTH:  # the usual ranks, with no inner loop
         for cell in range(len(places)):
             to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
             value = values[cell]
             add_scaled(out, to, value, basis, start)
-            add_scaled(out, to + LANES, value, basis, start + LANES)
+            add_scaled(out, to + WIDTH, value, basis, start + WIDTH)
         return
     for cell in range(len(places)):
         to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
-        for lane in range(0, width, LANES):
+        for lane in range(0, width, WIDTH):
             add_scaled(out, to + lane, values[cell], basis, start + lane)
 
 
@@ -41,25 +41,25 @@ def scatter_tensor(
     `others` has, for each of those, its number, and where its basis starts in `rows`, and its width.
     """
     length, width = out.shape[1], others[-1, 2]
-    weights = np.empty(length // width + LANES)
+    weights, flat = np.empty((1, length // width + WIDTH)), rows.reshape(1, -1)
     for cell in range(len(places)):
         row = places[cell, mode] - first
         if not 0 <= row < len(out):
             continue
-        weights[0], count = values[cell], 1
+        weights[0, 0], count = values[cell], 1
         for other in range(len(others) - 1):
             size = others[other, 2]
             start = others[other, 1] + places[cell, others[other, 0]] * size
             for index in range(count - 1, -1, -1):
-                weight = weights[index]
-                for lane in range(0, size, LANES):
-                    set_scaled(weights, index * size + lane, weight, rows, start + lane)
+                weight = spread(weights[0, index])
+                for lane in range(0, size, WIDTH):
+                    store(weights, 0, index * size + lane, weight * load(flat, 0, start + lane))
             count *= size
         start = others[-1, 1] + places[cell, others[-1, 0]] * width
-        for lane in range(0, width, LANES):
+        for lane in range(0, width, WIDTH):
             to = row * length + lane
             for fibre in range(count):
-                add_scaled(out, to + fibre * width, weights[fibre], rows, start + lane)
+                add_scaled(out, to + fibre * width, weights[0, fibre], rows, start + lane)
 
 
 @kernel()
@@ -120,7 +120,9 @@ class Operand:
         others = [axis for axis in range(len(bases)) if axis != mode]
         widths = [bases[axis].shape[1] for axis in others]
         first, end = (band.start, band.stop) if band else (0, self.shape[mode])
-        out = self.xp.zeros((end - first, math.prod(widths)))
+        out = (padded_zeros if self.xp is np else lambda *shape: self.xp.zeros(shape))(
+            end - first, math.prod(widths)
+        )
         if len(self.values) and len(others) == 1:
             self._kernels.scatter_matrix(out, self.places, self.values, mode, bases[others[0]])
         elif len(self.values):

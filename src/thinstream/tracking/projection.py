@@ -1,17 +1,20 @@
 """The default rule's model: fixed bases, and the core that the kernels keep current."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
-from thinstream.algebra import Tucker, small
-from thinstream.algebra.arrays import Floats, Integers, to_host
+from thinstream.algebra import Tucker
+from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import padded, padded_zeros
 from thinstream.algebra.products import unfold
+from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import pad
-from thinstream.tracking.lanes import padded
-from thinstream.tracking.subspace import Fit, leading
+from thinstream.tracking.hooi import leading
+from thinstream.tracking.square import cholesky, directions
 
 _SAVED_CORES = (at.BASE, at.DELTA, at.ANCHOR)
 
@@ -28,47 +31,60 @@ class Projection:
         modes[:, at.RANK], modes[:, at.STRIDE] = ranks, widths
         self.cores = np.zeros((5, math.prod(ranks[:-1]) * padded(ranks[-1])))
         self.spectra = np.zeros((1 if order == 2 else order, 2, max(ranks)))
-        self.set_bases([np.zeros((0, width)) for width in widths], (0,) * order)
+        self._cores = self.cores.reshape(5, *ranks[:-1], -1)[..., : ranks[-1]]
+        self.live = np.zeros(order, np.int64)
+        self.set_bases([np.zeros((0, width)) for width in widths])
 
     def core(self, which: int = at.CURRENT) -> Floats:
-        return self.cores[which].reshape(*self.ranks[:-1], -1)[..., : self.ranks[-1]]
+        return self._cores[which]
 
-    def set_bases(self, bases: list[Floats], live: tuple[int, ...]) -> None:
-        self.rows = np.concatenate([basis.ravel() for basis in bases])
-        self.live, self.bases, offset = live, [], 0
-        for mode, basis in enumerate(bases):
+    @property
+    def bases(self) -> list[Floats]:
+        return [room[:n] for room, n in zip(self._rooms, self.modes[:, at.FITTED], strict=True)]
+
+    def set_bases(self, bases: list[Floats], rows: list[int] | None = None) -> None:
+        """Copy `bases` into one buffer, with zeros that make room for this many `rows`."""
+        counts = rows or [len(basis) for basis in bases]
+        sizes = [count * width for count, width in zip(counts, self.widths, strict=True)]
+        self.rows, self._rooms, offset = padded_zeros(1, sum(sizes))[0], [], 0
+        for mode, (basis, size) in enumerate(zip(bases, sizes, strict=True)):
             self.modes[mode, at.FITTED], self.modes[mode, at.OFFSET] = len(basis), offset
-            self.bases.append(self.rows[offset : offset + basis.size].reshape(basis.shape))
-            offset += basis.size
+            self._rooms.append(self.rows[offset : offset + size].reshape(-1, self.widths[mode]))
+            self._rooms[mode][: len(basis)] = basis
+            offset += size
 
-    def start(self, xp: Any, moved_from: list[Integers] | None) -> Fit:
-        """The bases, with a row for each present slot, for a refresh to improve."""
-        bases = self.bases
+    def follow(self, moved_from: list[Integers] | None) -> list[Floats]:
+        """Give the bases a row for each present slot, in its place, and return them."""
+        sizes = self.modes[:, at.SLOTS].tolist()
         if moved_from is not None:
-            pairs = zip(bases, moved_from, strict=True)
-            bases = [basis.take(slots[slots < len(basis)], 0) for basis, slots in pairs]
-        sizes = zip(bases, self.modes[:, at.SLOTS].tolist(), strict=True)
-        return Fit([xp.asarray(pad(basis, (size,))) for basis, size in sizes], np.zeros(self.live))
+            pairs = zip(self._rooms, moved_from, strict=True)
+            bases = [room.take(slots[slots < len(room)], 0) for room, slots in pairs]
+            self.set_bases(bases, [size + size // 4 for size in sizes])
+        elif any(map(operator.gt, sizes, map(len, self._rooms))):
+            self.set_bases(self.bases, [size + size // 4 for size in sizes])
+        self.modes[:, at.FITTED] = sizes
+        return [room[:size] for room, size in zip(self._rooms, sizes, strict=True)]
 
-    def install(self, fit: Fit) -> None:
-        self.set_bases([to_host(basis) for basis in fit.bases], fit.core.shape)
-        core = leading(fit.core, self.ranks)
-        self.cores[:] = 0
-        leading(self.core(at.BASE), core.shape)[...] = core
-        self.cores[at.CURRENT] = self.cores[at.BASE]
-        for mode, rank in enumerate(self.ranks[: len(self.spectra)]):
-            matrix = unfold(fit.core, mode)
-            spare = pad(np.vecdot(matrix, matrix)[rank : 2 * rank], (rank,))
-            self.spectra[mode, at.SPARE, :rank] = np.sqrt(np.cumsum(spare))
-        self.anchor(core.diagonal() if core.ndim == 2 else None)
+    def note_spectra(self, core: Floats) -> None:
+        """From a refresh's core, which has the spare columns too."""
+        if core.ndim == 2:
+            return kernels.note_spectrum(self.cores, self.spectra, 0, self.ranks[0], core)
+        for mode, rank in enumerate(self.ranks):
+            matrix = np.ascontiguousarray(unfold(core, mode))
+            kernels.note_spectrum(self.cores, self.spectra, mode, rank, matrix)
+        self.anchor()
 
-    def anchor(self, diagonal: Floats | None = None) -> None:
-        """Note the core's weakest singular values, which are on its `diagonal` if that is given."""
-        self.cores[at.ANCHOR] = self.cores[at.CURRENT]
+    def anchor(self) -> None:
+        """Note the core's weakest singular values."""
         for mode, rank in enumerate(self.ranks[: len(self.spectra)]):
-            values = small.values(unfold(self.core(), mode)) if diagonal is None else diagonal
-            weakest = np.cumsum(pad(values, (rank,))[::-1] ** 2)
-            self.spectra[mode, at.WEAKEST, :rank] = np.sqrt(weakest)
+            square = np.zeros((padded(rank),) * 2)
+            if len(self.ranks) == 2:
+                square[:rank, :rank] = self.core()
+            else:
+                matrix = unfold(self.core(), mode)
+                square[:rank, :rank] = matrix @ matrix.T
+                square = cholesky(square)[1]
+            kernels.anchor(self.cores, self.spectra, mode, rank, directions(square, rank)[1])
 
     def rows_at(self, slots: list[Integers]) -> list[Floats]:
         """The model's factor rows at these slots."""
@@ -86,7 +102,7 @@ class Projection:
     def to_state(self) -> dict[str, Any]:
         return {
             "bases": self.bases,
-            "live": self.live,
+            "live": self.live.tolist(),
             "cores": [self.core(which) for which in _SAVED_CORES],
             "spectra": self.spectra,
         }
@@ -96,8 +112,8 @@ class Projection:
         for basis, width, size in zip(bases, self.widths, self.modes[:, at.SLOTS], strict=True):
             if basis.shape[1:] != (width,) or len(basis) > size:
                 raise ValueError("its bases and ids disagree")
-        live = tuple(min(int(n), width) for n, width in zip(state["live"], self.widths, strict=True))
-        self.set_bases(bases, live)
+        self.live[:] = np.clip(state["live"], 0, self.widths)
+        self.set_bases(bases)
         for which, core in zip(_SAVED_CORES, state["cores"], strict=True):
             self.core(which)[...] = core
         self.cores[at.CURRENT] = self.cores[at.BASE] + self.cores[at.DELTA]

@@ -6,20 +6,20 @@ import numpy as np
 
 from thinstream.algebra import Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import unfold
-from thinstream.tracking import subspace
+from thinstream.tracking import hooi
 from thinstream.tracking.changes import Cells
 from thinstream.tracking.dense import pad
-from thinstream.tracking.lanes import padded
 from thinstream.tracking.operand import Operand
 
 
 def _canonical(model: Tucker, ranks: tuple[int, ...]) -> Tucker:
     """The HOSVD form. The core has the shape `ranks`, and a factor may lack its last columns."""
-    rotations, core = subspace.diagonalise(model.core)
+    rotations, core = hooi.diagonalise(model.core)
     triples = zip(model.factors, rotations, ranks, strict=True)
     factors = [factor @ rotation[:, :rank] for factor, rotation, rank in triples]
-    return Tucker(pad(subspace.leading(core, ranks), ranks), factors)
+    return Tucker(pad(hooi.leading(core, ranks), ranks), factors)
 
 
 def spread(
@@ -52,6 +52,8 @@ def fold_in(
             slots[found] = rows
             places[:, axis] = slots[inverse]
     data = Operand(np, list(cells.shape), places, cells.values.astype(float))
-    left, values, right = small.svd(unfold(pad(core, tuple(map(padded, ranks))), mode)[: ranks[mode]])
+    left, values, right = small.svd(
+        unfold(pad(core, tuple(map(padded, ranks))), mode)[: ranks[mode]]
+    )
     rank = np.count_nonzero(values > 1e-12 * values.max(initial=0))
     return (data.contract(mode, bases) @ right[:rank].T / values[:rank]) @ left[:, :rank].T

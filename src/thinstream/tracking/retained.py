@@ -8,20 +8,21 @@ from typing import Any, Self
 import numpy as np
 
 from thinstream.algebra import CP, Tucker
-from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.arrays import Floats, Integers, to_host
+from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import mode_dot
 from thinstream.errors import InputError
 from thinstream.tracking import kernels, subspace
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import DensePart, pad
 from thinstream.tracking.holdings import Holdings
-from thinstream.tracking.lanes import padded
-from thinstream.tracking.operand import Operand
+from thinstream.tracking.hooi import leading
 from thinstream.tracking.projection import Projection
+from thinstream.tracking.square import NARROW
 
 _CHUNK = 1 << 17
 _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
-_FEWEST_ON_DEVICE = 100_000
+_LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
 _SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2")
@@ -44,13 +45,17 @@ class Retained:
         id_bytes = [96 + 32 * width for width in widths]
         least = 2 * sum(map(math.prod, zip(id_bytes, widths, strict=True))) + 40 * math.prod(widths)
         if memory < least:
-            raise InputError(f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more")
-        self.tally: Any = np.zeros(1, at.TALLY)[0]
+            raise InputError(
+                f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more"
+            )
+        self._state = np.zeros(1, at.TALLY)  # an array reaches a kernel faster than its record
+        self.tally: Any = self._state[0]
         self.tally["now"], self.tally["rate"] = -math.inf, 1 / half_life if half_life else 0.0
         self.modes = np.zeros((order, 6), np.int64)
         self.data = Holdings(self.tally, self.modes, memory if evicts else math.inf, id_bytes)
         self.fit = Projection(self.modes, ranks, widths)
         self._deferred = False
+        self._narrow = order == 2 and widths[0] <= NARROW
 
     # Updates
 
@@ -77,9 +82,12 @@ class Retained:
     def _absorb(self, coords: Integers, values: Floats, times: Floats) -> int:
         cells, fit = self.data.cells, self.fit
         return kernels.absorb(
-            coords, values, times, self.tally, self.modes, cells.ids, cells.table, cells.slots,
+            coords, values, times, self._state, self.modes, cells.ids, cells.table, cells.slots,
             cells.weights, fit.rows, fit.cores, fit.spectra,
         )  # fmt: skip
+
+    def add_cells(self, coords: Integers, values: Floats, time: float) -> None:
+        self.add_events(coords, values, np.full(len(values), time))
 
     def add_block(self, block: Floats, peak: float, time: float) -> None:
         inside = block = np.multiply(block, self._admit(block.shape, peak, time), dtype=float)
@@ -133,7 +141,7 @@ class Retained:
         if len(data.cells):
             pairs = zip(ids, data.cells.coords(), strict=True)
             coords = np.column_stack([old if new is None else new[old] for new, old in pairs])
-            self.add_events(coords, data.cells.values * unit, np.full(len(coords), now))
+            self.add_cells(coords, data.cells.values * unit, now)
         dense = data.whole_dense().renumbered(ids)
         if (peak := float(np.abs(dense.core).max(initial=0)) * unit) > 0:
             self.data.add_dense(dense.scaled(self._admit(dense.shape, peak, now) * unit))
@@ -141,7 +149,9 @@ class Retained:
             factor = self._factor(lost, now)
             self.data.lost += lost * factor
         pairs = zip(ids, other.shape, strict=True)
-        self.extend(tuple(n if new is None else new[:n].max(initial=-1) + 1 for new, n in pairs), now)
+        self.extend(
+            tuple(n if new is None else new[:n].max(initial=-1) + 1 for new, n in pairs), now
+        )
 
     @contextmanager
     def together(self, anew: bool = False) -> Iterator[None]:
@@ -165,8 +175,9 @@ class Retained:
         new._restore_data(self.to_state())
         widths = new.fit.widths
         bases = [pad(b[:, :w], (0, w)) for b, w in zip(self.fit.bases, widths, strict=True)]
-        new.fit.set_bases(bases, tuple(map(min, self.fit.live, widths)))
-        new._refresh(subspace.converged)
+        new.fit.set_bases(bases)
+        new.fit.live[:] = np.minimum(self.fit.live, widths)
+        new.converge()
         return new
 
     # Scale
@@ -205,7 +216,7 @@ class Retained:
     # Refreshing
 
     def _staleness(self) -> int:
-        return kernels.staleness(self.tally, self.modes, self.fit.cores, self.fit.spectra)
+        return kernels.staleness(self._state, self.modes, self.fit.cores, self.fit.spectra)
 
     def _settle(self) -> None:
         if self._deferred:
@@ -216,56 +227,70 @@ class Retained:
             status = self._staleness()
         if status == at.FRESH and not self.data.over():
             return
-        tally, moved = self.tally, self.fit.cores[at.DELTA]
-        outside2 = tally["moved2"] - moved @ moved + tally["dense_outside"] ** 2
+        tally, moved, captured = self.tally, self.fit.cores[at.DELTA], self._captured()
+        outside2 = tally["moved2"] - moved.dot(moved) + tally["dense_outside"] ** 2
         if not tally["has_dense"]:
             error2 = tally["error2"] + tally["growth2"] - tally["gained2"]
             fading = self.evicts and self.half_life is not None
-            self.data.prune(max(error2, 1e-12 * self._captured()) if fading else 0.0)
-        self._refresh(subspace.caught_up(self._captured(), outside2))
+            self.data.prune(max(error2, 1e-12 * captured) if fading else 0.0)
+        self._refresh(captured, outside2)
 
     def _upset(self) -> None:
         self.tally["signed"] |= self.data.lost > 0  # the norm of what was dropped may have fallen
-        self._refresh(subspace.caught_up(0.0, math.inf))
+        self._refresh()
 
     def converge(self) -> None:
         self._deferred = False
-        self._refresh(subspace.converged)
+        size = self.cells + self.data.dense.core.size  # more exactly where rounds are cheap
+        self._refresh(tolerance=min(1e-5, 1e-13 + (1e-7 * size) ** 2))
 
     def _captured(self) -> float:
         core = self.fit.cores[at.CURRENT]
-        return float(core @ core)
+        return float(core.dot(core))
 
-    def _refresh(self, finish: subspace.Finish) -> None:
-        holdings, tally = self.data, self.tally
-        holdings.merge_terms()
+    def _refresh(
+        self, captured: float = 0.0, outside2: float = math.inf, tolerance: float = 0.0
+    ) -> None:
+        holdings, fit, cells = self.data, self.fit, self.data.cells
+        if dense := self.tally["has_dense"]:
+            holdings.merge_terms()
         if holdings.over():
             holdings.shrink()
-        large = len(holdings.cells) + holdings.dense.core.size >= _FEWEST_ON_DEVICE
-        xp = self.xp if large else np
+        bases, holdings.moved_from = fit.follow(holdings.moved_from), None
+        goal, seed = (captured, float(outside2), tolerance), int(self.tally["refreshes"])
+        norm2 = gross2 = 0.0
+        if self._narrow and not dense and len(cells) < _LARGE:
+            core, norm2 = subspace.refit_cells(
+                cells.places, cells.values, *bases, fit.live, self.ranks[0], goal, seed
+            )
+            gross2 = norm2
+        if norm2 < subspace.SMALLEST:
+            core, norm2, gross2 = self._refit(bases, goal, seed)
+        fit.core(at.BASE)[...] = leading(core, self.ranks)
+        kernels.restart(self._state, fit.cores, cells.weights[at.MOVED], norm2, gross2)
+        fit.note_spectra(core)
+
+    def _refit(self, bases: list[Floats], goal: Any, seed: int) -> tuple[Floats, float, float]:
+        """Improve the bases from Python. Returns the core, and the squared net and gross norms."""
+        holdings, live = self.data, self.fit.live.copy()
+        xp = self.xp if self.cells + holdings.dense.core.size >= _LARGE else np
         data = holdings.operand(xp)
-        if data.gross2 < 4.0**-at.MAX_LEVEL and (peak := holdings.peak()) > 0:
+        if data.gross2 < subspace.SMALLEST and (peak := holdings.peak()) > 0:
             step = min(-round(math.log2(peak)), 500)  # all that was large has cancelled
             self._multiply(2.0**step)
-            tally["shift"] += step
-            return self._refresh(subspace.converged)
-        fit = self.fit.start(xp, holdings.moved_from)
-        if data.gross2 > 0:
-            fit = finish(data, fit, self.ranks, int(tally["refreshes"]))
-        else:
-            fit = subspace.Fit([basis * 0 for basis in fit.bases], np.zeros((0,) * len(self.ranks)))
-        self._install(fit, data)
-
-    def _install(self, fit: subspace.Fit, data: Operand) -> None:
-        tally, cells = self.tally, self.data.cells
-        self.fit.install(fit)
-        self.data.moved_from = None
-        cells.weights[at.MOVED, : len(cells)] = 0
-        for name in _NORMS + _SQUARES:
-            tally[name] = 0.0
-        tally["gross2"], tally["norm2"] = data.gross2, data.norm2
-        tally["error2"] = max(data.norm2 - self._captured(), 0.0)
-        tally["refreshes"] += 1
+            self.tally["shift"] += step
+            return self._refit(bases, (0.0, math.inf, goal[2]), seed)
+        if data.gross2 == 0:
+            self.fit.rows[:] = self.fit.live[:] = 0
+            return np.zeros(self.fit.widths), 0.0, 0.0
+        start, norms = list(map(xp.asarray, bases)), (data.norm2, data.gross2)
+        first, (_, *others), core = subspace.refit(
+            data, start, live, self.ranks, data.energies(0), norms, goal, seed
+        )
+        for basis, better in zip(bases, (first, *others), strict=True):
+            basis[...] = to_host(better)
+        self.fit.live[:] = live
+        return core, *norms
 
     # Reading
 
@@ -295,7 +320,7 @@ class Retained:
     def predict(self, coords: Integers, out: Floats) -> bool:
         fit = self.fit
         return kernels.evaluate(
-            coords, out, self.tally, self.modes, self.data.cells.ids, fit.rows, fit.cores
+            coords, out, self._state, self.modes, self.data.cells.ids, fit.rows, fit.cores
         )
 
     def model(self) -> tuple[Tucker, list[Integers]]:

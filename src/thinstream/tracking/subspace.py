@@ -1,284 +1,165 @@
-"""The refresh: warm subspace iteration (HOOI for a tensor) with a few spare columns.
+"""The refresh: warm subspace iteration with a few spare columns, until it has gained enough.
 
-Tall arrays stay in their own library and on their own device; only small ones visit the host.
+A small sparse matrix is refreshed within one kernel, `refit_cells`. Anything else runs the same
+code from Python, where tall arrays stay on their own device and only small ones visit the host.
 """
 
-import itertools
-import math
-from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from thinstream.algebra import small
-from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
-from thinstream.algebra.products import khatri_rao, mode_dot, unfold
-from thinstream.compiling import kernel
-from thinstream.tracking.dense import pad
+from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.algebra.products import unfold
+from thinstream.compiling import compiled_as, kernel, shared
+from thinstream.tracking import hooi, tall
 from thinstream.tracking.kernels import ROUNDING_ALLOWANCE
-from thinstream.tracking.unfolding import Contractible, Unfolding
+from thinstream.tracking.layout import MAX_LEVEL
+from thinstream.tracking.operand import scatter_matrix
+from thinstream.tracking.square import cholesky, directions
 
-PROBES, TENSOR_PROBES = 4, 2
+PROBES = 4
 MAX_ROUNDS = 300
+SMALLEST = 4.0**-MAX_LEVEL  # squared norm
 
-
-class Fit(NamedTuple):
-    """`core` is the data projected on `bases`, whose columns run from strongest to weakest.
-
-    In each mode the first `core.shape[mode]` columns are orthonormal and the rest are zero.
-    """
-
-    bases: list[Array]
-    core: Floats
+Round = tuple[Any, Floats, Floats, Floats]
 
 
 @kernel()
-def whiten(gram: Array) -> tuple[Array, int, float]:
-    """Cholesky QR: from G = Y'Y, the T for which Y T is orthonormal. O(width^3).
-
-    Columns that depend on earlier ones are skipped, so T has `live` columns and then zeros. Also
-    returns the smallest relative pivot: Y T is orthonormal to about eps over that.
-    """
-    width = len(gram)
-    columns, overlaps = np.zeros((width, width)), np.zeros((width, width))  # T' and T'G
-    live, smallest = 0, 1.0
-    for new in range(width):
-        pivot = gram[new, new]
-        for old in range(live):
-            pivot -= overlaps[old, new] * overlaps[old, new]
-        if not pivot > 1e-12 * gram[new, new] + 1e-250:
-            continue
-        smallest = min(smallest, pivot / gram[new, new])
-        scale = 1 / math.sqrt(pivot)
-        columns[live, new] = scale
-        for index in range(width):
-            overlaps[live, index] = gram[new, index] * scale
-        for old in range(live):
-            share = overlaps[old, new] * scale
-            for index in range(width):
-                columns[live, index] -= share * columns[old, index]
-                overlaps[live, index] -= share * overlaps[old, index]
-        live += 1
-    return columns.T, live, smallest
+def _contract_cells(data: Any, mode: int, out: Array, basis: Array) -> Array:
+    out.reshape(-1)[:] = 0.0
+    scatter_matrix(out, data[0], data[1], mode, basis)
+    return out
 
 
-def _orthonormalise(block: Array) -> tuple[Array, Floats, Floats, int]:
-    """Return (B, T, B'B, live), where B T is an orthonormal basis of `block`.
-
-    The last product is left to the caller, who may have a rotation to fold into it.
-    """
-    while True:
-        gram = to_host(block.T @ block)
-        transform, live, pivot = whiten(gram)
-        if pivot > 1e-2:
-            return block, transform, gram, live
-        block = block @ beside(block, transform)
+@compiled_as(_contract_cells)
+def _contract(data: Any, mode: int, out: Array, basis: Array) -> Array:
+    """A times the other mode's `basis`. `out` may be overwritten."""
+    return data.contract(mode, [basis, basis])
 
 
-@cache
-def _noise_table() -> Floats:
-    # Its mean favours what counts hide, a block of one sign; its spread finds anything else.
-    return 1 + np.random.default_rng(0).standard_normal(1 << 17)
+@kernel()
+def _cancels(gram: Array, step: Array, rotated: Array) -> bool:
+    """Whether a rotation took away a column's leading digits. Clears columns of pure rounding."""
+    cancels = False
+    for column in range(len(gram)):
+        bulk = 0.0
+        for row in range(len(gram)):
+            bulk += step[row, column] ** 2 * gram[row, row]
+        cancels |= rotated[column, column] + 1e-32 * rotated[0, 0] < 1e-4 * bulk
+        if rotated[column, column] < 1e-28 * rotated[0, 0]:
+            rotated[column, column] = 0.0
+    return cancels
 
 
-def _noise(block: Array, seed: int, column: int) -> Array:
-    """A random column for `block`."""
-    count, first = block.shape[0], (seed * 7919 + column * 4099) % (len(_noise_table()) // 2)
-    noise = beside(block, _noise_table()[first : first + count])
-    if noise.shape[0] < count:
-        noise = namespace(block).tile(noise, (count // noise.shape[0] + 1,))[:count]
-    return noise
+@kernel()
+def _transposed(square: Array) -> Array:
+    out = np.empty(square.shape)
+    for row in range(len(square)):
+        for column in range(len(square)):
+            out[row, column] = square[column, row]
+    return out
 
 
-def _probe(block: Array, residual: Array, start: int, seed: int) -> None:
-    """Overwrite the columns from `start` with directions in which the model may be wrong.
-
-    Most are unit vectors, at the rows with most `residual` energy. The rest are random, weighted
-    by the residual; the last also takes up the columns it replaces, so that a faint, spread-out
-    direction goes on growing from round to round.
-    """
-    xp = namespace(block)
-    count, width = block.shape
-    residual = xp.maximum(residual, beside(block, np.zeros(())))
-    carried = block[:, start:] @ beside(block, np.cos(seed + np.arange(width - start) * 2.4))
-    block[:, start:] = 0.0
-    randoms = max(1, (width - start) // 3)
-    weight = xp.sqrt(residual)
-    for column in range(width - randoms, width):
-        block[:, column] = weight * _noise(block, seed, column)
-    fresh = block[:, width - 1]
-    if (size := float(carried @ carried)) > 0:
-        block[:, width - 1] = fresh + carried * math.sqrt(float(fresh @ fresh) / size)
-    for column in range(start, min(width - randoms, start + count)):
-        row = int(xp.argmax(residual))
-        block[row, column] = 1.0
-        residual[row] = -1.0
+@kernel()
+def _strengths(core: Array, rank: int) -> Array:
+    out = np.zeros(rank)
+    for row in range(rank):
+        for column in range(rank):
+            out[row] += core[row, column] ** 2
+    return out
 
 
-def diagonalise(core: Floats) -> tuple[list[Floats], Floats]:
-    """The HOSVD of a small core: a square rotation for each mode, and the rotated core.
-
-    Each new direction keeps the sign of the old one that it most resembles.
-    """
-    if core.ndim == 2:
-        left, values, right = small.svd(core, full_matrices=True)
-        signs = small.leading_signs(left)
-        right[: len(values)] *= signs[: len(values), np.newaxis]
-        core = np.zeros(core.shape)
-        np.fill_diagonal(core, values)
-        return [left * signs, right.T], core
-    rotations = [_directions(unfold(core, mode)) for mode in range(core.ndim)]
-    return rotations, _rotate(core, rotations)
-
-
-def _directions(matrix: Floats) -> Floats:
-    left = small.svd(matrix, full_matrices=matrix.shape[0] > matrix.shape[1])[0]
-    return left * small.leading_signs(left)
-
-
-def _rotate(core: Floats, rotations: list[Floats]) -> Floats:
-    for mode, rotation in enumerate(rotations):
-        core = mode_dot(core, rotation.T, mode)
-    return core
-
-
-def leading(core: Floats, ranks: tuple[int, ...]) -> Floats:
-    return core[tuple(slice(rank) for rank in ranks)]
-
-
-def _concentrate(core: Floats, ranks: tuple[int, ...]) -> tuple[list[Floats], Floats]:
-    """Rotations that gather as much of `core` as they can in its leading `ranks`."""
-    rotations, rotated = diagonalise(core)
-    if core.ndim == 2:
-        return rotations, rotated
-    # A truncated HOSVD is not the best Tucker model, so continue with HOOI from the better start.
-    if np.linalg.norm(leading(core, ranks)) > np.linalg.norm(leading(rotated, ranks)):
-        rotations, rotated = [np.eye(size) for size in core.shape], core
-    for _ in range(2):
-        for mode in range(core.ndim):
-            slab = leading(rotated, (*ranks[:mode], core.shape[mode], *ranks[mode + 1 :]))
-            turn = _directions(unfold(slab, mode))
-            rotations[mode], rotated = rotations[mode] @ turn, mode_dot(rotated, turn.T, mode)
-    return rotations, rotated
-
-
-class Sweep(NamedTuple):
-    """Orthonormal bases `blocks[mode] @ transforms[mode]`, and the data projected on them."""
-
-    blocks: list[Array]
-    transforms: list[Floats]
-    core: Floats
-
-
-def _matrix_sweep(data: Contractible, fit: Fit, energy: Array | None, seed: int) -> Sweep:
-    left = data.contract(0, fit.bases)
-    if energy is not None:
-        kept = min(*fit.core.shape, left.shape[1] - PROBES)
-        _probe(left, energy - namespace(left).vecdot(left, left), kept, seed)
-    left, to_left, _, rows = _orthonormalise(left)
-    left = left @ beside(left, to_left)
-    right = product = data.contract(1, [left, None])
-    right, to_right, overlap, columns = _orthonormalise(product)
-    if right is not product:
-        overlap = to_host(right.T @ product)
-    core = overlap.T @ to_right
-    return Sweep([left, right], [np.eye(len(core)), to_right], core[:rows, :columns])
-
-
-def _tensor_sweep(data: Contractible, fit: Fit, energy: Array | None, seed: int) -> Sweep:
-    """A round of HOOI, with one power step from the old basis in place of each SVD.
-
-    A pattern that is new in every mode shows in no mode's unfolding. So a probe starts as noise
-    in the later modes and as a badly fitted slice in the first, and each mode in turn continues
-    it with the fibre that the others' probes select: a round of rank-one ALS on the residual.
-    """
-    bases, live = list(fit.bases), list(fit.core.shape)
-    xp, order = namespace(bases[0]), len(bases)
-    kept = [min(n, basis.shape[1] - TENSOR_PROBES) for n, basis in zip(live, bases, strict=True)]
-    picks: list[Any] = [None] * order  # each probe's coordinates, less the kept columns
-
-    def install(mode: int, block: Array) -> None:
-        probes = block[:, -TENSOR_PROBES:]
-        block, transform, _, live[mode] = _orthonormalise(block)
-        bases[mode] = block @ beside(block, transform)
-        picks[mode] = to_host(bases[mode].T @ probes)
-        picks[mode][: min(kept[mode], live[mode] - 1)] *= 1e-3  # all there is, if the mode is full
-
-    for mode in range(1, order if energy is not None else 0):
-        block = xp.asarray(bases[mode], copy=True)
-        for column in range(-TENSOR_PROBES, 0):
-            block[:, column] = _noise(block, seed + mode, column)
-        install(mode, block)
-    for mode in range(order):
-        unfolding = Unfolding(data, mode, bases)
-        rows, transform, _, _ = _orthonormalise(unfolding.transposed_times(bases[mode]))
-        rows = rows @ beside(rows, transform)
-        if energy is not None and mode:
-            fibres = khatri_rao([pick for axis, pick in enumerate(picks) if axis != mode])
-            rows[:, -TENSOR_PROBES:] = beside(rows, fibres)
-        block, captured = unfolding.times(rows, energy is not None and not mode)
-        if captured is not None:
-            _probe(block, energy - captured, block.shape[1] - TENSOR_PROBES, seed)
-        install(mode, block)
-    widths = [basis.shape[1] for basis in bases]
-    core = to_host(unfolding.transposed_times(bases[-1])).reshape(widths)
-    return Sweep(bases, [np.eye(width) for width in widths], leading(core, tuple(live)))
-
-
-def iterate(
-    data: Contractible, fit: Fit, ranks: tuple[int, ...], seed: int, probing_rounds: int
-) -> Iterator[Fit]:
-    """Yield a better fit after each round, which costs one contraction a mode."""
-    sweep = _matrix_sweep if len(ranks) == 2 else _tensor_sweep
-    energy = data.energies(0)
-    for count in itertools.count():
-        blocks, transforms, core = sweep(
-            data, fit, energy if count < probing_rounds else None, seed + count
-        )
-        rotations, core = _concentrate(core, ranks)
-        bases = []
-        for block, transform, rotation in zip(blocks, transforms, rotations, strict=True):
-            turn = pad(transform[:, : len(rotation)] @ rotation, transform.shape)
-            bases.append(block @ beside(block, turn))
-        fit = Fit(bases, core)
-        yield fit
-
-
-Finish = Callable[[Contractible, Fit, tuple[int, ...], int], Fit]
-TUNE = [0.02, 0.1, 0.005]
-
-
-def caught_up(captured: float, outside2: float) -> Finish:
-    """Iterate until a round gains little: one round after a small drift, and otherwise more.
-
-    The stale model had the squared norm `captured`, and `outside2` of the change lay outside it.
-    """
-
-    def finish(data: Contractible, fit: Fit, ranks: tuple[int, ...], seed: int) -> Fit:
-        floor, before = ROUNDING_ALLOWANCE * data.gross2, captured
-        for count, better in enumerate(iterate(data, fit, ranks, 7 * seed, MAX_ROUNDS), 1):
-            core = leading(better.core, ranks)
-            after = float(np.vdot(core, core))
-            gain, error2, before = after - before, max(data.norm2 - after, 0.0), after
-            if count == 1:
-                settled = gain < TUNE[0] * error2 and outside2 < TUNE[1] * error2
-            else:
-                settled = gain < TUNE[2] * error2 + floor
-            if settled or error2 <= floor or count == MAX_ROUNDS:
-                break
-        return better
-
-    return finish
-
-
-def converged(data: Contractible, fit: Fit, ranks: tuple[int, ...], seed: int) -> Fit:
-    """Iterate until the singular values stand still, more exactly where rounds are cheap."""
-    tolerance, before = min(1e-5, 1e-13 + (1e-7 * data.size) ** 2), np.zeros(ranks[0])
-    for count, better in enumerate(iterate(data, fit, ranks, 7 * seed, 4), 1):
-        values = pad(np.linalg.norm(unfold(leading(better.core, ranks), 0), axis=1), ranks[:1])
-        still = np.abs(values - before) <= tolerance * values + 1e-14 * values[0]
-        if (count > 4 and still.all()) or count == MAX_ROUNDS:
+@shared
+def _matrix_round(
+    data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, seed: int
+) -> Round:
+    """U = orth(A V), and the SVD of A'U from its Gram matrix, repeated if that loses digits."""
+    left = _contract(data, 0, bases[0], bases[1])
+    if energy.shape[0]:
+        left = tall.probe(left, energy, min(live[0], live[1], left.shape[1] - PROBES), seed)
+    left, live[0] = tall.orthonormalise(left)
+    right = _contract(data, 1, bases[1], left)
+    for attempt in range(4):
+        gram = tall.gram(right)
+        step = directions(cholesky(gram)[1], live[0])[0]
+        rotated = tall.times(tall.times(_transposed(step), gram), step)
+        if not _cancels(gram, step, rotated) or attempt == 3:
             break
-        before = values
-    return better
+        left, right = tall.times(left, step), tall.times(right, step)
+    transform, core, live[1], _ = cholesky(rotated)
+    right = tall.times(right, tall.times(step.copy(), transform))
+    return (left, right), step, core, _strengths(core, ranks[0])
+
+
+@compiled_as(_matrix_round)
+def _round(data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, seed: int) -> Round:
+    """One contraction a mode, with probes unless `energy` is empty.
+
+    Returns the bases, a rotation that the first still needs, the core, and the energy of each
+    component of the first mode.
+    """
+    if len(ranks) == 2:
+        return _matrix_round(data, bases, live, ranks, energy, seed)
+    bases, core = hooi.sweep(data, bases, live, ranks, energy, seed)
+    matrix = unfold(hooi.leading(core, ranks), 0)
+    return bases, np.eye(len(core)), core, np.vecdot(matrix, matrix)
+
+
+@kernel()
+def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any) -> bool:
+    (norm2, gross2), (captured, outside2, tolerance) = norms, goal
+    gain, error2, still = -captured if count == 1 else 0.0, norm2, True
+    for index in range(len(now)):
+        gain, error2 = gain + now[index] - before[index], error2 - now[index]
+        still &= abs(now[index] - before[index]) <= 2 * tolerance * now[index] + 1e-26 * now[0]
+    if tolerance:
+        return still and count > 4
+    floor = ROUNDING_ALLOWANCE * gross2
+    if count == 1:
+        return error2 <= floor or (gain < 0.02 * error2 and outside2 < 0.1 * error2)
+    return error2 <= floor or gain < 0.005 * error2 + floor
+
+
+@shared
+def refit(
+    data: Any, bases: Any, live: Any, ranks: Any, energy: Array, norms: Any, goal: Any, seed: int
+) -> tuple[Array, Any, Floats]:
+    """Better bases, strongest columns first, and the data projected on them.
+
+    Returns the first basis, a sequence that has the others from index 1, and the core.
+
+    `live` counts each basis's nonzero columns, and is kept current. `energy` is the squared norm of
+    each slice of the first mode, and `norms` that of the data and of its parts. `goal` is the stale
+    model's squared norm, that of the change outside it, and a tolerance. With a tolerance, iterate
+    until the singular values stand that still. Without, until a round gains little: once after a
+    small drift.
+    """
+    before = np.zeros(ranks[0])
+    for count in range(1, MAX_ROUNDS + 1):
+        probing = energy[: 0 if goal[2] and count > 4 else energy.shape[0]]
+        bases, turn, core, strengths = _round(data, bases, live, ranks, probing, 7 * seed + count)
+        if _settled(count, strengths, before, norms, goal):
+            break
+        before = strengths
+    first = tall.times(bases[0], turn)
+    return first, bases, core
+
+
+@kernel()
+def refit_cells(
+    places: Array, values: Array, left: Array, right: Array, live: Array, rank: int, goal: Any,
+    seed: int,
+) -> tuple[Array, float]:  # fmt: skip
+    """`refit` of a sparse matrix, in place: its core and squared norm.
+
+    Nothing is done if that norm is below `SMALLEST`.
+    """
+    energy, norm2 = np.zeros(len(left)), 0.0
+    for cell in range(len(values)):
+        energy[np.uint32(places[cell, 0])] += values[cell] ** 2
+    for row in range(len(energy)):
+        norm2 += energy[row]
+    if norm2 < SMALLEST:
+        return np.zeros((0, 0)), norm2
+    data, norms = (places, values), (norm2, norm2)
+    return refit(data, (left, right), live, (rank, rank), energy, norms, goal, seed)[2], norm2

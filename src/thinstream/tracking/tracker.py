@@ -39,6 +39,9 @@ class Tracker(Protocol):
         An event before `now` counts at its own time.
         """
 
+    def add_cells(self, coords: Integers, values: Floats, time: float) -> None:
+        """Add one or more float64 `values` as a single update."""
+
     def add_block(self, block: Floats, peak: float, time: float) -> None:
         """Add a dense array whose largest magnitude is `peak`, which is above 0."""
 

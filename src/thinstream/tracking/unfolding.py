@@ -41,11 +41,5 @@ class Unfolding:
     def transposed_times(self, block: Array) -> Array:
         return sum(part.T @ block[band, :] for band, part in self._bands())
 
-    def times(self, rows: Array, with_energies: bool) -> tuple[Array, Array | None]:
-        """P `rows`, and if asked the squared norm of each row of P."""
-        xp, products, energies = namespace(rows), [], []
-        for _, part in self._bands():
-            products.append(part @ rows)
-            if with_energies:
-                energies.append(xp.vecdot(part, part))
-        return xp.concat(products), xp.concat(energies) if with_energies else None
+    def times(self, rows: Array) -> Array:
+        return namespace(rows).concat([part @ rows for _, part in self._bands()])

@@ -68,7 +68,9 @@ class Window:
         rows["key"], rows["time"], rows["value"], rows["coords"] = keys, times, values, coords
         return rows
 
-    def _add(self, tracker: Tracker, rows: NDArray[Any], whole: Block | Terms | None = None) -> None:
+    def _add(
+        self, tracker: Tracker, rows: NDArray[Any], whole: Block | Terms | None = None
+    ) -> None:
         last = max(self.last, float(rows["key"].max()))
         inside = last - rows["key"] < self.length
         kept = rows if inside.all() else rows[inside]
@@ -166,7 +168,9 @@ class Window:
         coords = self.log["coords"]
         self._assign(self.log[(coords[:, 0] < 0) | ~np.isin(coords[:, mode], ids)])
         for whole in self.wholes.values():
-            rows = whole.array.swapaxes(0, mode) if isinstance(whole, Block) else whole.factors[mode]
+            rows = (
+                whole.array.swapaxes(0, mode) if isinstance(whole, Block) else whole.factors[mode]
+            )
             rows[ids[ids < len(rows)]] = 0
 
     def add_shard(self, other: "Window", ids: list[Integers | None]) -> None:
