@@ -1,18 +1,17 @@
-"""The sampled CP solver on a GPU beside one CPU core: where the GPU starts to pay.
+"""The sampled CP solver on a GPU beside the CPU: where the GPU starts to pay.
 
 Both devices draw the same samples, so they do the same work and reach the same model.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 import thinstream as ts
 from benchmarks.cp_streams import Stream, planted_counts
 from benchmarks.harness import print_table, seconds
+from thinstream import threads
 from thinstream.algebra.devices import library
 
 
@@ -21,12 +20,21 @@ def _static(tensor: Any, init: ts.CP, samples: int, steps: int, device: str) -> 
     return ts.static_gcp(tensor, len(init.weights), init=init, solver=solver, device=device)
 
 
+def _on_each(job: Callable[[str], float]) -> list[str]:
+    """Milliseconds on one core, on all and on the GPU, and the GPU's lead over the faster CPU."""
+    cores, times = threads.count(), []
+    for count, device in ((1, "cpu"), (cores, "cpu"), (cores, "cuda")):
+        ts.set_threads(count)
+        times.append(job(device))
+    return [*(f"{t * 1e3:.3g}" for t in times), f"{min(times[:2]) / times[2]:.1f}"]
+
+
 def _step_seconds(tensor: Any, init: ts.CP, samples: int, device: str) -> float:
     """The difference between a long and a short fit, which leaves out reading the tensor."""
     work = samples + sum(map(len, init.factors))
-    extra, repeats = (400, 2) if device == "cuda" else (max(5, 3_000_000 // work), 1)
+    extra = 300 if device == "cuda" else max(8, 3_000_000 // work)
     short, long = (
-        seconds(partial(_static, tensor, init, samples, steps, device), repeats)
+        seconds(partial(_static, tensor, init, samples, steps, device), 2)
         for steps in (1, 1 + extra)
     )
     return (long - short) / extra
@@ -34,32 +42,28 @@ def _step_seconds(tensor: Any, init: ts.CP, samples: int, device: str) -> float:
 
 def _steps(streams: list[Stream]) -> Iterator[list[object]]:
     for stream in streams:
-        tensor = stream.tensor()
-        _static(tensor, stream.truth, 2000, 1, "cpu")  # compile
-        for samples in (2_000, 8_000, 64_000, 1_000_000):
-            cpu, gpu = (_step_seconds(tensor, stream.truth, samples, d) for d in ("cpu", "cuda"))
-            times = f"{cpu * 1e3:.3f}", f"{gpu * 1e3:.3f}", f"{cpu / gpu:.1f}"
+        tensor = stream.tensor(2)
+        init = ts.CP(
+            stream.truth.weights,
+            [f[:n] for f, n in zip(stream.truth.factors, tensor.shape, strict=True)],
+        )
+        for samples in (2_000, 64_000, 1_000_000):
+            times = _on_each(partial(_step_seconds, tensor, init, samples))
             yield [stream.name, stream.rank, f"{tensor.nnz:,}", f"{samples:,}", *times]
 
 
-def _slices(streams: list[Stream]) -> Iterator[list[object]]:
-    for stream in streams:
-        times, losses = [], []
-        for device in ("cpu", "cuda"):
-            model = ts.StreamingCP(stream.rank, init=stream.truth, solver=ts.Adam(), device=device)
-            model.update(stream.slices[0])
-            times.append(min(seconds(partial(model.update, x), 1) for x in stream.slices[1:]))
-            losses.append(model.local_loss(stream.slices[-1]))
-        default = ts.StreamingCP(stream.rank, init=stream.truth)
-        plain = min(seconds(partial(default.update, x), 1) for x in stream.slices)
-        yield [
-            stream.name,
-            f"{np.mean(list(map(len, stream.slices))):,.0f}",
-            *(f"{t * 1e3:.1f}" for t in times),
-            f"{times[0] / times[1]:.1f}",
-            f"{abs(losses[1] / losses[0] - 1):.0e}",
-            f"{plain * 1e3:.2f}",
-        ]
+def _slices(stream: Stream) -> list[object]:
+    losses = []
+
+    def slice_seconds(device: str, solver: ts.Adam | None = ts.Adam()) -> float:  # noqa: B008
+        model = ts.StreamingCP(stream.rank, init=stream.truth, solver=solver, device=device)
+        best = min(seconds(partial(model.update, x), 1) for x in stream.slices)
+        losses.append(model.local_loss(stream.slices[-1]))
+        return best
+
+    times, default = _on_each(slice_seconds), f"{slice_seconds('cpu', None) * 1e3:.3g}"
+    differs = f"{abs(losses[2] / losses[0] - 1):.0e}"
+    return [stream.name, f"{len(stream.slices[-1]):,}", *times, differs, default]
 
 
 def main(argv: list[str]) -> None:
@@ -75,7 +79,7 @@ def main(argv: list[str]) -> None:
         planted_counts((20_000, 20_000, 50), 20_000, 16, count=4),
         planted_counts((100_000, 100_000, 50), 200_000, 16, count=3),
     ]
-    header = ["static fit", "rank", "nonzeros", "samples", "CPU ms a step", "GPU", "ratio"]
-    print_table(header, _steps(streams))
-    header = ["ts.Adam() stream", "nonzeros", "CPU ms a slice", "GPU", "ratio", "loss differs by"]
-    print_table([*header, "default solver, CPU"], _slices(streams))
+    sides = ["ms on 1 core", f"on {threads.count()}", "on the GPU", "its lead"]
+    print_table(["a static step", "rank", "nonzeros", "samples", *sides], _steps(streams))
+    header = ["a slice under ts.Adam()", "nonzeros", *sides, "loss differs by"]
+    print_table([*header, "default solver, CPU"], map(_slices, streams))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import thinstream as ts
-from thinstream.gcp import factors, kernels, tensors
+from thinstream.gcp import factors, kernels, passes, reading
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.factors import Stacked
@@ -41,7 +41,7 @@ def slow_mttkrp(data, model, mode):
 
 def test_dense_and_sparse_forms_agree(case):
     data, _ = case
-    x = tensors.read(data, None, POISSON).tensor.sparse()
+    x = reading.read(data, None, POISSON).tensor.sparse()
     np.testing.assert_array_equal(x.coords, np.argwhere(data))
     np.testing.assert_array_equal(x.dense().values, data)
 
@@ -51,7 +51,7 @@ def test_repeated_cells_add_up_even_past_64_bits_of_cells(ordered, rng):
     coords = rng.integers(4, size=(500, 4)) * [10**7, 10**7, 30, 10**7]
     if ordered:
         coords = np.array(sorted(coords.tolist()))
-    x = tensors.read(ts.Events(coords), None, POISSON).tensor
+    x = reading.read(ts.Events(coords), None, POISSON).tensor
     found = dict(zip(map(tuple, x.coords), x.values, strict=True))
     assert found == Counter(map(tuple, coords))
     assert len(found) == len(x.values)
@@ -67,10 +67,10 @@ def test_model_values(case):
 
 def test_mttkrp(case):
     data, model = case
-    x, stacked = tensors.read(data, None, POISSON).tensor, Stacked.of(model)
+    x, stacked = reading.read(data, None, POISSON).tensor, Stacked.of(model)
     out, sparse = Stacked(data.shape, stacked.rank), x.sparse()
-    kernels.mttkrp(
-        stacked.rows, stacked.starts, sparse.coords, sparse.values, 0, data.ndim, out.rows
+    passes.mttkrp(
+        stacked.rows, stacked.starts, sparse.coords, sparse.values, range(data.ndim), out.rows
     )
     for mode, together in enumerate(out.views()):
         for found in (
@@ -84,7 +84,7 @@ def test_mttkrp(case):
 @pytest.mark.parametrize("odds", [0.0, 0.5])
 def test_expected_counts(case, odds):
     data, model = case
-    x, stacked = tensors.read(data, None, POISSON).tensor.sparse(), Stacked.of(model)
+    x, stacked = reading.read(data, None, POISSON).tensor.sparse(), Stacked.of(model)
     out, m = Stacked(data.shape, stacked.rank), np.empty(len(x.values))
     kernels.expected_counts(stacked.rows, stacked.starts, x.coords, x.values, odds, m, out.rows)
     ratio = data * (1 + np.minimum(full(model), odds)) / full(model)
@@ -99,7 +99,7 @@ def test_a_slice_is_solved_and_adds_its_expected_counts(rng):
     before, counts = solver.factors(), [view.copy() for view in solver.counts.views()]
     truth = np.array([3e5, 1e5, 2e5])
     data, mask = ts.CP(truth, before).to_dense(), rng.random((9, 8, 7)) < 0.2
-    row, _ = solver.update(tensors.read(data, mask, POISSON).tensor, decay=0.5)
+    row, _ = solver.update(reading.read(data, mask, POISSON).tensor, decay=0.5)
     np.testing.assert_allclose(row, truth, rtol=1e-3)
     for old, factor, new in zip(counts, before, solver.counts.views(), strict=True):
         np.testing.assert_allclose(new / solver.gain, 0.5 * old + factor * truth, rtol=2e-3)
@@ -112,7 +112,7 @@ def test_samples_are_unbiased(strategy, form, missing, rng):
     model = [rng.uniform(0.3, 1, (n, 2)) for n in (6, 5, 4)]
     m = full(model)
     data, mask = rng.poisson(m).astype(float), rng.random(m.shape) < missing
-    x = getattr(tensors.read(data, mask, POISSON).tensor, form)()
+    x = getattr(reading.read(data, mask, POISSON).tensor, form)()
     value, gradient, count = 0.0, np.zeros(m.shape), 2000
     for sample in Sampler(Engine(), x, strategy).draw((50, 100), count, seed=3):
         cells = tuple(sample.coords.T)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import thinstream as ts
-from thinstream.gcp import evaluation, tensors
+from thinstream.gcp import evaluation, reading
 
 NAMES = [
     *("gaussian", "poisson", "bernoulli", "bernoulli-logit", "gamma", "rayleigh"),
@@ -80,7 +80,7 @@ def test_a_sparse_tensors_loss_is_the_sum_over_its_observed_cells(
     loss, factors = ts.Loss.named(name), [rng.gamma(1, 0.4, (n, 3)) for n in (20, 15, 10)]
     m = ts.CP(np.ones(3), factors).to_dense()
     data, mask = (rng.random(m.shape) < 0.1).astype(float), rng.random(m.shape) < 0.2
-    x = tensors.read(data, mask, loss).tensor.sparse()
+    x = reading.read(data, mask, loss).tensor.sparse()
     sampled = not exact_cells and name not in ("gaussian", "poisson")
     expected = pytest.approx(loss.value(data, m)[~mask].sum(), rel=1e-2 if sampled else 1e-10)
     assert evaluation.total_loss(loss, x, factors) == expected

@@ -5,7 +5,9 @@ scalar remainder loop. Kernels therefore keep rows padded with zeros to a multip
 walk them in explicit vectors. LLVM lowers these to whatever the processor has.
 """
 
+import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,10 +30,15 @@ def padded(width: int) -> int:
 
 def padded_zeros(rows: int, rank: int) -> Floats:
     """A zero matrix of `rank` columns or a few more, whose rows start on cache lines."""
-    columns = padded(rank)
-    memory = np.zeros(rows * columns + WIDTH)
+    return aligned((rows, padded(rank)), np.zeros)
+
+
+def aligned(shape: tuple[int, ...], allocate: Callable[[int], Floats]) -> Floats:
+    """An array from `np.zeros` or `np.empty` that starts on a cache line."""
+    size = math.prod(shape)
+    memory = allocate(size + WIDTH)
     skip = -memory.ctypes.data // memory.itemsize % WIDTH
-    return memory[skip : skip + rows * columns].reshape(rows, columns)
+    return memory[skip : skip + size].reshape(shape)
 
 
 class _Lanes(types.Type):

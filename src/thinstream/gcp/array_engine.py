@@ -1,4 +1,4 @@
-"""The sampled solver's engine for any array API library, CuPy among them."""
+"""The sampled solver's engine for any array API library."""
 
 import math
 from typing import Any
@@ -22,6 +22,9 @@ class ArrayEngine(Engine):
 
     def zeros(self, rows: int, width: int) -> Array:
         return self.xp.zeros((rows, width))
+
+    def index(self, coords: Array) -> Array:
+        return self.put(super().index(to_host(coords)))
 
     def draw(
         self, source: tuple[Array, ...], nnz: int, listed: int, size: int, steps: int, seed: int

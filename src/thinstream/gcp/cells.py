@@ -1,31 +1,47 @@
-"""Kernels that find, merge and draw the cells of a tensor.
+"""Finding, merging and drawing the cells of a tensor.
 
 A cell is hashed by its ids and never by its flat index, which can overflow 64 bits.
 """
 
+from itertools import pairwise
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
+from thinstream import threads
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.compiling import kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
+_BUCKET = 8192  # cells that are merged within the second-level cache
+LEAST = 50_000  # cells that are worth a thread
 
 
 def empty_table(count: int) -> NDArray[np.int32]:
     """A hash table for `count` cells, at most a quarter full. A slot holds a row number plus 1."""
-    return np.zeros(4 << count.bit_length(), np.int32)
+    return np.zeros(slots(count), np.int32)
+
+
+def slots(count: int) -> int:
+    return 4 << count.bit_length()
+
+
+@kernel(inline=True)
+def _hash(cells: Integers, e: int, salt: int) -> int:
+    """32 bits."""
+    code = np.uint64(salt)
+    for k in range(cells.shape[1]):
+        code = (code + np.uint64(cells[e, k])) * _GOLDEN
+        code ^= code >> _HALF
+    return np.int64((code * _GOLDEN) >> _HALF)  # type: ignore[return-value]
 
 
 @kernel(inline=True)
 def _slot(table: Integers, known: Integers, cells: Integers, e: int) -> int:
     """The slot that holds `cells[e]` as a row of `known`, or else the free one where it belongs."""
-    code = np.uint64(0)
-    for k in range(cells.shape[1]):
-        code = (code + np.uint64(cells[e, k])) * _GOLDEN
-        code ^= code >> _HALF
-    slot = np.int64((code * _GOLDEN) >> _HALF) & (table.size - 1)
+    slot = _hash(cells, e, np.int64(0)) & (table.size - 1)  # type: ignore[arg-type]
     while table[slot]:
         same = True
         for k in range(cells.shape[1]):
@@ -33,11 +49,26 @@ def _slot(table: Integers, known: Integers, cells: Integers, e: int) -> int:
         if same:
             break
         slot = (slot + 1) & (table.size - 1)
-    return slot  # type: ignore[return-value]
+    return slot
+
+
+def extent(coords: Integers, least: tuple[int, ...] | None) -> tuple[tuple[int, ...], int, bool]:
+    """The shape that covers the ids and `least`, the lowest id or 0, and whether rows ascend."""
+
+    def survey(part: Integers) -> tuple[Any, ...]:
+        sizes = np.array(least or (0,) * coords.shape[1], np.int64)
+        lowest, ascending = _survey(part, sizes)
+        return tuple(sizes.tolist()), lowest, ascending
+
+    if len(coords) < 2 * LEAST:
+        return survey(coords)
+    parts = (coords[span.start : span.stop + 1] for span in threads.spans(len(coords), LEAST))
+    shapes, lowest, ascending = zip(*threads.each(survey, parts), strict=True)
+    return tuple(map(max, zip(*shapes, strict=True))), min(lowest), all(ascending)
 
 
 @kernel()
-def survey(coords: Integers, sizes: Integers) -> tuple[int, bool]:
+def _survey(coords: Integers, sizes: Integers) -> tuple[int, bool]:
     """Raise `sizes` to cover the ids. Return the lowest, and whether the rows strictly ascend."""
     lowest, ascending = 0, True
     for k in range(coords.shape[1]):
@@ -84,6 +115,86 @@ def merge(table: Integers, coords: Integers, values: Floats) -> int:
     return count
 
 
+def distinct(coords: Integers, values: Floats) -> tuple[Integers, Floats]:
+    """New arrays with each cell once, and the sum of its values."""
+    if len(coords) < 2 * LEAST:
+        coords, values = coords.copy(), values.copy()
+        count = merge(empty_table(len(values)), coords, values)
+        return coords[:count], values[:count]
+    coords, values, bounds = deal(coords, values, len(coords) // _BUCKET)
+
+    def merged(span: slice) -> list[slice]:
+        return [
+            slice(a, a + merge(empty_table(b - a), coords[a:b], values[a:b]))
+            for a, b in pairwise(bounds[span.start : span.stop + 1].tolist())
+        ]
+
+    kept = [s for part in threads.each(merged, threads.spans(len(bounds) - 1, 4)) for s in part]
+    end = 0
+    for span in kept:
+        size = span.stop - span.start
+        if span.start > end:
+            coords[end : end + size], values[end : end + size] = coords[span], values[span]
+        end += size
+    return coords[:end], values[:end]
+
+
+def deal(coords: Integers, values: Any, piles: int) -> tuple[Integers, Any, Integers]:
+    """The cells and their values, if any, sorted into piles by a hash, and the piles' bounds."""
+    spans = threads.spans(len(coords), LEAST)
+    places, owners = np.zeros((len(spans), piles), np.int64), np.empty(len(coords), np.int32)
+    threads.each(
+        lambda j: _choose(coords[spans[j]], owners[spans[j]], places[j]), range(len(spans))
+    )
+    bounds = np.append(0, places.sum(axis=0).cumsum())
+    places = bounds[:-1] + places.cumsum(axis=0) - places
+    given = np.empty(0) if values is None else values
+    out = np.empty_like(coords), np.empty_like(given)
+
+    def place(j: int) -> None:
+        _place(coords[spans[j]], given[spans[j]], owners[spans[j]], places[j].copy(), *out)
+
+    threads.each(place, range(len(spans)))
+    return out[0], None if values is None else out[1], bounds
+
+
+@kernel()
+def _choose(coords: Integers, owners: Integers, counts: Integers) -> None:
+    for e in range(len(coords)):
+        owners[e] = _hash(coords, e, len(counts)) * len(counts) >> 32
+    for owner in owners:
+        counts[owner] += 1
+
+
+@kernel()
+def _place(
+    coords: Integers, values: Floats, owners: Integers, places: Integers, cells: Integers, x: Floats
+) -> None:
+    for e in range(len(coords)):
+        place = places[owners[e]]
+        places[owners[e]] += 1
+        for k in range(coords.shape[1]):
+            cells[place, k] = coords[e, k]
+        if len(values):
+            x[place] = values[e]
+
+
+def renumber(coords: Integers, mode: int, size: int) -> Integers:
+    """Number the ids of `mode` from 0, in place and in their order. Return the old ids."""
+    column = coords[:, mode]
+    if size > 20 * len(coords):
+        ids, column[:] = np.unique(column, return_inverse=True)
+        return ids
+    used = np.zeros(size, bool)
+    used[column] = True
+    ids = np.flatnonzero(used)
+    if len(ids) < size:
+        numbers = np.empty(size, np.int64)
+        numbers[ids] = np.arange(len(ids))
+        column[:] = numbers[column]
+    return ids
+
+
 @kernel()
 def nonzeros(flat: Floats, shape: Integers, coords: Integers, values: Floats) -> None:
     """List the nonzeros of a C-ordered tensor, until `values` is full. O(cells)."""
@@ -127,24 +238,25 @@ def draw(
     listed: int,
     size: int,
     seed: int,
+    begin: int,
+    end: int,
     cells: Integers,
     x: Floats,
 ) -> None:
-    """Fill `cells` (n, order) and `x` (n,) with samples of `size` cells, one after another.
+    """Fill rows `begin` to `end` of `cells` and `x`, which hold samples of `size` cells each.
 
     A sample's first `listed` cells come from the first `nnz` of `coords` (each once, if that is
     all of them), and the others from the whole tensor. With an empty `table`, `values` is a dense
     tensor. A cell depends on `seed` and its position alone, so every device draws the same.
     """
     order = len(shape)
-    for first in range(0, len(x), size):
-        for j in range(listed):
-            e = first + j
-            pick = j if listed == nnz else _below(seed, e * order, nnz)
+    for first in range(begin - begin % size, end, size):
+        for e in range(max(first, begin), min(first + listed, end)):
+            pick = e - first if listed == nnz else _below(seed, e * order, nnz)
             for k in range(order):
                 cells[e, k] = coords[pick, k]
             x[e] = values[pick]
-        for e in range(first + listed, first + size):
+        for e in range(max(first + listed, begin), min(first + size, end)):
             flat = 0
             for k in range(order):
                 cells[e, k] = _below(seed, e * order + k, shape[k])

@@ -5,15 +5,19 @@ row, so the zeros need no visit. A factor is then each component's expected coun
 and normalised: online expectation-maximisation.
 """
 
+import math
+from itertools import count
+
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.lanes import padded_zeros
-from thinstream.gcp import kernels
+from thinstream.gcp import kernels, passes, ranks
 from thinstream.gcp.factors import Factors, Stacked, expand, product, shape_of, weights_in_time
 from thinstream.gcp.kernels import TINY
 from thinstream.gcp.solver import Effort, Problem, Solver, converge
-from thinstream.gcp.tensors import Shape, Sparse, Tensor, compact
+from thinstream.gcp.tensors import Shape, Sparse, Tensor, compact, nnz, share_of
 
 # The share of each column that is spread evenly over its mode. Without it, an id that a component
 # has not met would keep a rate of zero for ever. Large counts are precise, and get a smaller share.
@@ -21,7 +25,7 @@ _FLOOR, _LEAST_FLOOR = 1e-3, 1e-6
 
 
 class Counts(Solver):
-    name = "counts"
+    name, takes_shares = "counts", True
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
         *spatial, time = factors
@@ -51,24 +55,60 @@ class Counts(Solver):
         return kept
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
-        _, values, coords, missing = x.sparse()
-        counts = self.counts
+        _, values, coords, missing, comm = x = x.sparse()
+        counts, seen = self.counts, len(values)
         if len(missing):
             coords = np.concatenate([coords, missing])
         if len(self.products) < len(coords):
             self.products = padded_zeros(len(coords) * 5 // 4, counts.rank)
         self.gain[0] = gain = self.gain.item() / decay
         y, row = np.empty(len(coords)), np.empty(counts.rank)
-        state = counts.rows, counts.starts, self.totals, self.sizes, self.floor.item(), gain
-        kernels.absorb(*state, coords, values, self.odds, self.products, y, row)
+        if comm is None and (len(missing) or seen * counts.rank < 2 * passes.LEAST):
+            state = counts.rows, counts.starts, self.totals, self.sizes, self.floor.item(), gain
+            kernels.absorb(*state, coords, values, self.odds, self.products, y, row)
+            deviance = values.dot(np.log(y[:seen]))
+        else:
+            seen = nnz(x)
+            deviance = self._absorb_in_parts(x, seen, gain, y, row)
         if gain > 1e100:
             counts.rows /= gain
             self.totals /= gain
             self.gain[0] = 1
         mass = sum(row.tolist())
-        self.floor[0] = max(_FLOOR * min(len(values) / mass, 1), _LEAST_FLOOR)
-        deviance = values.dot(np.log(y[: len(values)]))
-        return row, deviance / min(len(values), mass)
+        self.floor[0] = max(_FLOOR * min(seen / mass, 1), _LEAST_FLOOR)
+        return row, deviance / min(seen, mass)
+
+    def _absorb_in_parts(self, x: Sparse, seen: int, gain: float, y: Floats, row: Floats) -> float:
+        """The steps of `kernels.absorb`, summed over threads and ranks. Return x @ log(y)."""
+        rows, starts, products = self.counts.rows, self.counts.starts, self.products
+        order, width, spans = len(x.shape), rows.shape[1], passes.spans(len(y), rows.shape[1])
+        s, smoothing = np.zeros((3, width)), np.zeros((order + 1, width))
+        kernels.prepare(self.totals, self.sizes, self.floor.item(), smoothing, s)
+
+        def sums(span: slice) -> Floats:
+            if step == 0:
+                kernels.smoothed_products(rows, starts, x.coords[span], smoothing, products[span])
+            kernels.gradient_sums(
+                products[span], x.values[span], self.odds, own := s.copy(), y[span]
+            )
+            return own[1]
+
+        for step in count():
+            s[1] = ranks.summed(x.comm, sum(threads.each(sums, spans)))
+            if not kernels.advance(s, step, seen, row):
+                break
+        added = rows if x.comm is None else padded_zeros(*rows.shape)
+
+        def add(span: slice, target: Floats, columns: tuple[int, int] = (0, width)) -> None:
+            cells = x.coords[span], y[span], products[span]
+            kernels.add_shares(target, starts, *cells, gain * s, columns)
+
+        passes.scatter(add, len(y), added)
+        if x.comm is not None:
+            rows += ranks.summed(x.comm, added)
+        self.totals += gain * row
+        logs = threads.each(lambda span: x.values[span] @ np.log(y[span], out=y[span]), spans)
+        return ranks.summed(x.comm, sum(logs))
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         scale = (1 - self.floor) / (self.totals + TINY)
@@ -87,8 +127,9 @@ class Counts(Solver):
             rng = np.random.default_rng(problem.seed)
             spare = rank // 2 + 2
             factors = _random_start(x, rank + spare, rng)
-            for share, keep in ((8, rank + spare // 2), (25, rank)):
-                rough = Effort(effort.sweeps // share + 5, 10 * effort.tol)
+            x = share_of(x, problem.comm)
+            for fraction, keep in ((8, rank + spare // 2), (25, rank)):
+                rough = Effort(effort.sweeps // fraction + 5, 10 * effort.tol)
                 factors = _merge(_maximise(x, odds, factors, rough), keep)
         else:
             factors = [factor[ids] for factor, ids in zip(start, used, strict=True)]
@@ -116,28 +157,44 @@ def _random_start(x: Sparse, rank: int, rng: np.random.Generator) -> Factors:
 def _maximise(x: Sparse, odds: float, factors: Factors, effort: Effort) -> Factors:
     """Expectation-maximisation, which updates every mode from one pass over the nonzeros."""
     model = Stacked.of(factors)
-    coords = np.concatenate([x.coords, x.missing])
-    values = np.concatenate([x.values, np.full(len(x.missing), -1.0)])
-    m, seen = np.empty(len(values)), len(x.values)
-    saturated = x.values.sum() - x.values @ np.log(x.values)
-    starts = model.starts[:-1]
+    coords, values = x.coords, x.values
+    if len(x.missing):
+        coords = np.concatenate([coords, x.missing])
+        values = np.concatenate([values, np.full(len(x.missing), -1.0)])
+    m, seen, last = np.empty(len(values)), len(x.values), model.starts[-2]
+    saturated = 0.0 if odds else x.values.sum() - x.values @ np.log(x.values)
+    size, width = model.rows.shape
+    spans = passes.spans(len(values), width)
+    if len(spans) * size > 2 * len(values):  # each thread fills a copy of the factors
+        spans = threads.spans(len(values), size // 2 + 1)
+    # The floor keeps entries that the data pushes to zero out of the slow subnormal range.
+    floor = 1e-16 * (np.arange(width) < model.rank)[np.newaxis]
+
+    def observed(span: slice) -> float:
+        """The nonzeros' part of the loss whose gradient the kernel follows."""
+        rates = m[:seen][span]
+        logs = np.log(rates + TINY)
+        loss = -(x.values[span] @ logs)
+        if odds:
+            loss -= np.minimum(rates, odds).sum() + odds * np.maximum(logs - np.log(odds), 0).sum()
+        return float(loss)
 
     def sweep(state: Factors) -> tuple[Factors, float]:
         (rows,) = state
-        counts = padded_zeros(*rows.shape)
-        kernels.expected_counts(rows, model.starts, coords, values, odds, m, counts)
-        everywhere = np.add.reduceat(rows, starts).prod(axis=0).sum()
-        logs = np.log(m[:seen] + TINY)
-        deviance = everywhere - m[seen:].sum() - x.values @ logs
-        if odds:  # the loss whose gradient the kernel follows
-            deviance -= np.minimum(m[:seen], odds).sum()
-            deviance -= odds * np.maximum(logs - np.log(odds), 0).sum()
-        else:
-            deviance -= saturated
-        # The floor keeps entries that the data pushes to zero out of the slow subnormal range.
-        counts[: starts[-1]] *= 1 / (counts[starts[-1] :].sum(axis=0) + TINY)
-        counts[: starts[-1], : model.rank] += 1e-16
-        return [counts], deviance
+        counts, losses = padded_zeros(size, width), {}
+
+        def add(s: slice, out: Floats) -> None:
+            kernels.expected_counts(rows, model.starts, coords[s], values[s], odds, m[s], out)
+            losses[s.start] = observed(s)
+
+        passes.accumulate(add, spans, counts)
+        local = math.fsum(losses.values()) - m[seen:].sum() - saturated
+        if x.comm is None or x.comm.rank == 0:  # once, so that the ranks agree to the last bit
+            local += kernels.total_mass(rows, model.starts)
+        counts = ranks.summed(x.comm, counts)
+        scale = 1 / (counts[last:].sum(axis=0, keepdims=True) + TINY)
+        threads.each(lambda s: kernels.rescale(counts[s], scale, floor), passes.spans(last, width))
+        return [counts], ranks.summed(x.comm, local)
 
     (model.rows,) = converge(sweep, [model.rows], effort, nonnegative=True)
     return model.views()

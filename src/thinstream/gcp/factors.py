@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded_zeros
 from thinstream.algebra.results import CP
-from thinstream.gcp import kernels
+from thinstream.gcp import kernels, passes, ranks
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 Factors = list[NDArray[Any]]
@@ -98,9 +98,8 @@ def cell_products(factors: Sequence[Floats], coords: Integers) -> Floats:
 
 
 def values_at(factors: Sequence[Floats], coords: Integers) -> Floats:
-    stacked, m = Stacked.of(factors), np.empty(len(coords))
-    kernels.model_values(stacked.rows, stacked.starts, coords, m)
-    return m
+    stacked = Stacked.of(factors)
+    return passes.model_values(stacked.rows, stacked.starts, coords)
 
 
 def dense_mttkrp(values: Floats, factors: Sequence[Floats], mode: int) -> Floats:
@@ -125,8 +124,9 @@ def mttkrp(tensor: Tensor, factors: Sequence[Floats], mode: int) -> Floats:
         return dense_mttkrp(tensor.values, factors, mode)
     stacked = Stacked.of(factors)
     out = padded_zeros(tensor.shape[mode], stacked.rank)
-    kernels.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, mode, mode + 1, out)
-    return out[:, : stacked.rank]
+    modes = range(mode, mode + 1)
+    passes.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, modes, out)
+    return ranks.summed(tensor.comm, out[:, : stacked.rank])
 
 
 def column_norms(factor: Floats) -> Floats:

@@ -46,15 +46,21 @@ def model_values(rows: Floats, starts: Integers, coords: Integers, m: Floats) ->
 
 @kernel()
 def mttkrp(
-    rows: Floats, starts: Integers, coords: Integers, y: Floats, first: int, last: int, out: Floats
+    rows: Floats,
+    starts: Integers,
+    coords: Integers,
+    y: Floats,
+    modes: tuple[int, int],
+    columns: tuple[int, int],
+    out: Floats,
 ) -> None:
     """out_k[i] += the sum of y[e] prod_{j != k} A_j over the cells e with id i in mode k.
 
-    Done for modes `first` to `last - 1`; `out` begins at mode `first`. O(n order rank).
+    Done for these ranges of modes and columns; `out` begins at the first mode. O(n order rank).
     """
-    order = coords.shape[1]
+    order, (first, last) = coords.shape[1], modes
     after = np.empty((order, WIDTH))  # y times the product over the modes after k
-    for r in range(0, rows.shape[1], WIDTH):
+    for r in range(columns[0], columns[1], WIDTH):
         for e in range(len(coords)):
             product = spread(y[e])
             for k in range(order - 1, first, -1):
@@ -111,7 +117,7 @@ def expected_counts(
 
 
 @kernel(inline=True)
-def _smoothed_products(
+def smoothed_products(
     counts: Floats, starts: Integers, coords: Integers, smoothing: Floats, out: Floats
 ) -> None:
     """out[e] = prod_k (counts_k[coords[e, k]] * smoothing[-1] + smoothing[k])."""
@@ -128,7 +134,7 @@ def _smoothed_products(
 
 
 @kernel(inline=True)
-def _gradient_sums(products: Floats, x: Floats, odds: float, s: Floats, y: Floats) -> None:
+def gradient_sums(products: Floats, x: Floats, odds: float, s: Floats, y: Floats) -> None:
     """For the model `products @ s[0]`: y = counts per rate, and s[1] = y @ products."""
     width = s.shape[1]
     for r in range(0, width, WIDTH):
@@ -145,6 +151,60 @@ def _gradient_sums(products: Floats, x: Floats, odds: float, s: Floats, y: Float
             for e in range(begin, end):
                 even, odd = odd, even + load(products, e, r) * spread(y[e])
             store(s, 1, r, even + odd)
+
+
+@kernel(inline=True)
+def prepare(totals: Floats, sizes: Integers, floor: float, smoothing: Floats, s: Floats) -> None:
+    """Start `s`, whose rows are a temporal row, its sums, and each component's observed share.
+
+    Factor k is `(1 - floor) counts_k / totals + floor / sizes[k]`, which `smoothing` receives.
+    """
+    rank, mass = len(totals), TINY
+    for r in range(rank):
+        mass += totals[r]
+    for r in range(rank):
+        for k in range(len(sizes)):
+            smoothing[k, r] = floor / sizes[k]
+        smoothing[-1, r] = (1 - floor) / (totals[r] + TINY)
+        s[0, r], s[2, r] = totals[r] / mass + 0.01 / rank, 1.0
+
+
+@kernel(inline=True)
+def advance(s: Floats, step: int, seen: int, row: Floats) -> bool:
+    """A multiplicative step from s[0] gives `row`. If another step is due, s[0] moves on."""
+    progress, mass = 0.0, 0.0
+    for r in range(len(row)):
+        ratio = s[1, r] / max(s[2, r], 1e-3)
+        progress += s[0, r] * (ratio - 1) ** 2
+        row[r] = s[0, r] * (s[1, r] + (1 - s[2, r]) * ratio)
+        mass += row[r]
+    if step == _STEPS - 1 or (step > 0 and progress < _ENOUGH * min(seen, mass)):
+        return False
+    for r in range(len(row)):  # the first step sets the scale; later ones are over-relaxed
+        stretch = min(np.sqrt(row[r] / (s[0, r] + TINY)), 1.5) if step else 1.0
+        s[0, r] = row[r] * stretch
+    return True
+
+
+@kernel(inline=True)
+def add_shares(
+    counts: Floats,
+    starts: Integers,
+    coords: Integers,
+    y: Floats,
+    products: Floats,
+    weights: Floats,
+    columns: tuple[int, int],
+) -> None:
+    """Add y[e] products[e] weights[0] to cell e's rows, in this range of columns."""
+    for e in range(len(coords) - 1, -1, -1):  # backwards: the latest rows are still in the cache
+        ahead = max(e - _AHEAD, 0)
+        for r in range(columns[0], columns[1], WIDTH):
+            share = spread(y[e]) * load(products, e, r) * load(weights, 0, r)
+            for k in range(coords.shape[1]):
+                prefetch(counts, starts[k] + coords[ahead, k], r)
+                i = starts[k] + coords[e, k]
+                store(counts, i, r, load(counts, i, r) + share)
 
 
 @kernel()
@@ -164,47 +224,56 @@ def absorb(
 ) -> None:
     """Solve a slice's temporal `row` by multiplicative steps, and add `gain` times its counts.
 
-    Every mode of `counts` has the column sums `totals`, before and after. Factor k is
-    `(1 - floor) counts_k / totals + floor / sizes[k]`. Cells past the end of `x` are missing.
-    `y` receives x / m, and `products` is scratch.
-    O(n (order + steps) rank).
+    Every mode of `counts` has the column sums `totals`, before and after. Cells past the end of
+    `x` are missing. `y` receives x / m, and `products` is scratch. O(n (order + steps) rank).
     """
-    rank, width, seen = len(row), counts.shape[1], len(x)
-    s = np.zeros((3, width))  # the row, its sums, and the share of each component that is observed
-    smoothing, mass = np.zeros((len(sizes) + 1, width)), 0.0
-    for r in range(rank):
-        mass += totals[r]
-    for r in range(rank):
-        for k in range(len(sizes)):
-            smoothing[k, r] = floor / sizes[k]
-        smoothing[-1, r] = (1 - floor) / (totals[r] + TINY)
-        s[0, r], s[2, r] = totals[r] / (mass + TINY) + 0.01 / rank, 1.0
-    _smoothed_products(counts, starts, coords, smoothing, products)
+    width, seen, step = counts.shape[1], len(x), np.int64(0)
+    s, smoothing = np.zeros((3, width)), np.zeros((len(sizes) + 1, width))
+    prepare(totals, sizes, floor, smoothing, s)
+    smoothed_products(counts, starts, coords, smoothing, products)
     for e in range(seen, len(coords)):
         y[e] = 1.0
         for r in range(0, width, WIDTH):
             store(s, 2, r, load(s, 2, r) + spread(-1.0) * load(products, e, r))
-    for step in range(_STEPS):
-        _gradient_sums(products, x, odds, s, y)
-        progress, mass = 0.0, 0.0
-        for r in range(rank):
-            ratio = s[1, r] / max(s[2, r], 1e-3)
-            progress += s[0, r] * (ratio - 1) ** 2
-            row[r] = s[0, r] * (s[1, r] + (1 - s[2, r]) * ratio)
-            mass += row[r]
-        if step == _STEPS - 1 or (step > 0 and progress < _ENOUGH * min(seen, mass)):
+    while True:
+        gradient_sums(products, x, odds, s, y)
+        if not advance(s, step, seen, row):  # type: ignore[arg-type]
             break
-        for r in range(rank):  # the first step sets the scale; later ones are over-relaxed
-            stretch = min(np.sqrt(row[r] / (s[0, r] + TINY)), 1.5) if step else 1.0
-            s[0, r] = row[r] * stretch
-    for r in range(rank):
+        step += 1
+    for r in range(len(row)):
         s[0, r], s[1, r] = gain * s[0, r], gain * row[r]
         totals[r] += gain * row[r]
-    for e in range(len(coords) - 1, -1, -1):  # backwards: the latest rows are still in the cache
-        ahead = max(e - _AHEAD, 0)
-        for r in range(0, width, WIDTH):
-            share = spread(y[e]) * load(products, e, r) * load(s, 0 if e < seen else 1, r)
-            for k in range(coords.shape[1]):
-                prefetch(counts, starts[k] + coords[ahead, k], r)
-                i = starts[k] + coords[e, k]
-                store(counts, i, r, load(counts, i, r) + share)
+    for j, (a, b) in enumerate(((0, seen), (seen, len(coords)))):
+        add_shares(counts, starts, coords[a:b], y[a:b], products[a:b], s[j:], (0, width))
+
+
+@kernel()
+def total_mass(rows: Floats, starts: Integers) -> float:
+    """The model's sum over all cells."""
+    sums, mass = np.zeros((len(starts) - 1, rows.shape[1])), 0.0
+    for k in range(len(sums)):
+        for i in range(starts[k], starts[k + 1]):
+            for r in range(0, rows.shape[1], WIDTH):
+                store(sums, k, r, load(sums, k, r) + load(rows, i, r))
+    for r in range(0, rows.shape[1], WIDTH):
+        product = spread(1.0)
+        for k in range(len(sums)):
+            product = product * load(sums, k, r)
+        mass += total(product)
+    return mass
+
+
+@kernel()
+def rescale(rows: Floats, scale: Floats, shift: Floats) -> None:
+    """rows = rows * scale[0] + shift[0]."""
+    for i in range(len(rows)):
+        for r in range(0, rows.shape[1], WIDTH):
+            store(rows, i, r, load(rows, i, r) * load(scale, 0, r) + load(shift, 0, r))
+
+
+@kernel()
+def extrapolate(new: Floats, old: Floats, momentum: float, nonnegative: bool, out: Floats) -> None:
+    """Of flat arrays. A non-negative entry falls no further than to 0.3 of its new value."""
+    for i in range(len(out)):
+        ahead = new[i] + momentum * (new[i] - old[i])
+        out[i] = max(ahead, 0.3 * new[i]) if nonnegative else ahead

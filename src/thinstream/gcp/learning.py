@@ -37,6 +37,7 @@ class Learner:
     ) -> None:
         self.problem, self.half_life, self.warmup, self.time = problem, half_life, warmup, time
         self.shape: Shape = ()
+        self.comm: Any = None  # only `add` communicates: held slices are whole on every rank
         self.start: Factors | None = None  # `init`, until a slice shows which solver suits
         self.held: dict[int, Tensor] = {}  # slices of the warm-up or of an alarm, by number
         self.preview: tuple[Factors, Floats] | None = None  # their fit, while it is current
@@ -84,7 +85,7 @@ class Learner:
         enough = (
             len(held) >= self.warmup if self.warmup else _enough(held.values(), self.problem.rank)
         )
-        factors = self._fit(list(held.values()), x.shape) if enough else None
+        factors = self._fit(held.values(), x.shape, self.comm) if enough else None
         self.time.append(0.0)
         self.held, self.preview, self.idle = held, None, 0
         if factors is not None:
@@ -104,6 +105,8 @@ class Learner:
         solver = self.solver
         if solver is None or solver.shape != x.shape:
             solver = self._solver_for(x)
+        if x.comm is not None and not solver.takes_shares:
+            x = tensors.gathered(x)
         row, misfit = solver.update(x, self._decay(self.idle + 1))
         self.time.append(row, math.nan if self.problem.adam else misfit)
         self.idle = 0
@@ -122,7 +125,7 @@ class Learner:
     def _renew(self, solver: Solver) -> bool:
         """Offer the patterns of the held slices a place. Keep the change if later slices agree."""
         slices = [tensors.widen(x, solver.shape, self.problem.loss) for x in self.held.values()]
-        *fresh, rows = self._fit(slices[:-TESTED], solver.shape)
+        *fresh, rows = self._fit(slices[:-TESTED], solver.shape, self.comm)
         earlier = self.time.rows[: max(min(self.held) - self.time.first, 0)]
         recent = earlier[-math.ceil(min(self.half_life, HALF_LIFE)) :]
         old, new = [*solver.factors(), recent], [*fresh, rows]
@@ -138,10 +141,10 @@ class Learner:
             self.solver = rival
         return self.solver is rival
 
-    def _fit(self, held: list[Tensor], shape: Shape) -> Factors:
+    def _fit(self, held: Collection[Tensor], shape: Shape, comm: Any) -> Factors:
         """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
         whole = tensors.stack([tensors.widen(x, shape, self.problem.loss) for x in held])
-        problem = replace(self.problem, adam=None)
+        problem = replace(self.problem, adam=None, comm=comm)
         kind = choose(problem, whole.shape, tensors.nnz(whole))
         return kind.fit(problem, whole, None, _WARM_UP)
 
@@ -171,7 +174,7 @@ class Learner:
             spatial = self.start[:-1]
         elif self.held:
             if self.preview is None or shape_of(self.preview[0]) != self.shape:
-                *spatial, fitted = self._fit(list(self.held.values()), self.shape)
+                *spatial, fitted = self._fit(self.held.values(), self.shape, None)
                 self.preview = spatial, fitted
             spatial, time = self.preview[0], time.copy()
             self._place(self.preview[1], time)
@@ -187,7 +190,7 @@ class Learner:
             "nnz": self.nnz,
             "watch": asdict(self.watch),
             "start": self.start and [factor.copy() for factor in self.start],
-            "held": [{"number": t, **x._asdict()} for t, x in self.held.items()],
+            "held": [x._asdict() | {"number": t} for t, x in self.held.items()],
             "solver": self.solver and _solver_state(self.solver),
         }
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
+from thinstream.gcp import ranks
 from thinstream.gcp.factors import (
     Factors,
     Stacked,
@@ -27,13 +28,22 @@ from thinstream.gcp.factors import (
 )
 from thinstream.gcp.kernels import TINY
 from thinstream.gcp.solver import Effort, Problem, Solver, converge
-from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor, compact, density
+from thinstream.gcp.tensors import (
+    Dense,
+    Shape,
+    Sparse,
+    Tensor,
+    compact,
+    density,
+    share_of,
+    squared_norm,
+)
 
 _RIDGE = 1e-11
 
 
 class LeastSquares(Solver):
-    name = "least-squares"
+    name, takes_shares = "least-squares", True
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
         self.spatial, self.scale = unit_columns(factors[:-1])
@@ -78,6 +88,7 @@ class LeastSquares(Solver):
         nonnegative, rng = problem.loss.nonnegative, np.random.default_rng(problem.seed)
         if isinstance(tensor, Sparse) and density(tensor) < 0.1:
             x, used = compact(tensor)
+            x = share_of(x, problem.comm)
             if start is None:
                 start = _first_fit(x, problem.rank, effort, nonnegative, rng)
             else:
@@ -178,8 +189,8 @@ def _temporal_row(
     row = target @ _inverse(gram)
     if nonnegative and row.min() < 0:
         row = _solve(target, gram, np.maximum(row, 0), True, rounds=8)
-    squared_norm = np.vdot(x.values, x.values)
-    residual = max(squared_norm - np.vdot(row, target), 1e-6 * squared_norm)
+    energy = squared_norm(x)
+    residual = max(energy - np.vdot(row, target), 1e-6 * energy)
     if len(x.missing):
         x = _completed(x, unseen @ row[0])
         pulled = mttkrp(x, spatial, 0)
@@ -213,12 +224,12 @@ def _alternate(
     `penalty` weighs the components' squared norms, against pairs that grow and cancel each other.
     """
     inflate = 1 + penalty * np.eye(factors[0].shape[1])
-    squared_norm = float(np.vdot(x.values, x.values))
+    energy = squared_norm(x)
     factors = weights_in_time(factors)
     size = product([a.T @ a for a in factors]).sum()
     if len(x.missing) or nonnegative:  # these two begin from the start's own size
         fitted = np.vdot(mttkrp(x, factors, 0), factors[0])
-        factors[-1] *= fitted / size if fitted > 0 else math.sqrt(squared_norm / (size + TINY))
+        factors[-1] *= fitted / size if fitted > 0 else math.sqrt(energy / (size + TINY))
 
     def sweep(factors: Factors) -> tuple[Factors, float]:
         factors = list(factors)
@@ -231,9 +242,8 @@ def _alternate(
             p = mttkrp(whole, factors, k)
             factors[k] = a = _solve(p, inflate * product(grams, skip=k), factors[k], nonnegative)
             grams[k] = a.T @ a
-        return factors, squared_norm + guesses @ guesses - 2 * np.vdot(p, a) + np.vdot(
-            inflate, product(grams)
-        )
+        misfit = energy + guesses @ guesses - 2 * np.vdot(p, a) + np.vdot(inflate, product(grams))
+        return factors, ranks.summed(x.comm, misfit)  # so that the ranks agree to the last bit
 
     return converge(sweep, factors, effort, nonnegative)
 

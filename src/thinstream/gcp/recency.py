@@ -3,7 +3,7 @@
 import numpy as np
 
 from thinstream.algebra.arrays import Integers
-from thinstream.gcp import cells
+from thinstream.gcp import cells, ranks
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 
@@ -25,8 +25,12 @@ class Recency:
         if isinstance(x, Dense):
             for k, size in enumerate(x.shape):
                 self._latest[k, :size] = count
-        else:
+        elif x.comm is None:
             cells.stamp(self._latest, x.coords, count)
+        else:
+            cells.stamp(met := np.zeros((len(x.shape), max(x.shape)), np.int64), x.coords, 1)
+            met = ranks.summed(x.comm, met.astype(np.int32))
+            np.copyto(self._latest[:, : met.shape[1]], count, where=met > 0)
 
     def views(self, shape: Shape) -> list[Integers]:
         return [row[:size] for row, size in zip(self._latest, shape, strict=False)]

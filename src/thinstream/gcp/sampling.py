@@ -14,7 +14,7 @@ from thinstream.algebra.arrays import Array, namespace
 from thinstream.gcp import cells
 from thinstream.gcp.engine import Engine
 from thinstream.gcp.losses import Loss
-from thinstream.gcp.tensors import Dense, Tensor, density
+from thinstream.gcp.tensors import Sparse, Tensor, density
 
 
 class Sample(NamedTuple):
@@ -36,23 +36,21 @@ class Sampler:
         self.engine, self.order = engine, len(tensor.shape)
         self.strategy = strategy or ("uniform" if density(tensor) > 0.25 else "stratified")
         self.cells, self.masked = float(math.prod(tensor.shape)), len(tensor.missing) > 0
-        if isinstance(tensor, Dense) and self.strategy == "uniform":
-            values, table, coords = tensor.values, np.empty(0, np.int32), tensor.missing[:0]
-            if self.masked:
-                values = values.copy()
-                values[tuple(tensor.missing.T)] = np.nan
-            self.nnz = 0
-        else:
-            _, values, coords, missing = tensor.sparse()
+        coords, values, self.nnz = tensor.missing[:0], tensor.values, 0
+        if listed := isinstance(tensor, Sparse) or self.strategy != "uniform":
+            _, values, coords, missing, _ = tensor.sparse()
             self.nnz = len(values)
-            coords = np.concatenate([coords, missing])
-            values = np.concatenate([values, np.full(len(missing), np.nan)])
-            blind = self.strategy == "semi-stratified" and not self.masked
-            table = cells.empty_table(0 if blind else len(values))
-            if not blind:
-                cells.merge(table, coords, values)
-        shape = np.array(tensor.shape, np.int64)
-        self.source = tuple(map(engine.put, (table, coords, values.reshape(-1), shape)))
+            if self.masked:
+                coords = np.concatenate([coords, missing])
+                values = np.concatenate([values, np.full(len(missing), np.nan)])
+        elif self.masked:
+            values = values.copy()
+            values[tuple(tensor.missing.T)] = np.nan
+        arrays = coords, values.reshape(-1), np.array(tensor.shape, np.int64)
+        known, *others = map(engine.put, arrays)
+        blind = self.strategy == "semi-stratified" and not self.masked
+        table = engine.index(known[:0, :] if blind else known) if listed else None
+        self.source = engine.put(np.empty(0, np.int32)) if table is None else table, known, *others
 
     def draw(self, sizes: tuple[int, int], count: int, seed: int) -> Iterator[Sample]:
         """`count` samples, of about `sizes` nonzeros and zeros."""

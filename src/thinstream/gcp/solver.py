@@ -4,11 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.algebra.lanes import aligned
+from thinstream.gcp import kernels, passes
 from thinstream.gcp.factors import Factors
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.tensors import Shape, Tensor
@@ -24,6 +27,7 @@ class Problem:
     seed: int
     adam: "Adam | None"
     device: str
+    comm: Any = None  # the ranks that share the work of a fit, each of which has the tensor
 
 
 class Effort(NamedTuple):
@@ -43,6 +47,7 @@ class Solver(ABC):
     name: str
     shape: Shape
     scale: Floats
+    takes_shares = False  # whether `update` takes one rank's share of a slice
 
     @abstractmethod
     def __init__(self, problem: Problem, factors: Factors) -> None: ...
@@ -108,7 +113,10 @@ def converge(sweep: Sweep, factors: Factors, effort: Effort, nonnegative: bool) 
 
 
 def _extrapolate(new: Floats, old: Floats, momentum: float, nonnegative: bool) -> Floats:
-    ahead = new - old
-    ahead *= momentum
-    ahead += new
-    return np.maximum(ahead, 0.3 * new, out=ahead) if nonnegative else ahead
+    out = aligned(new.shape, np.empty)
+    flat = new.reshape(-1), old.reshape(-1), out.reshape(-1)
+    threads.each(
+        lambda s: kernels.extrapolate(flat[0][s], flat[1][s], momentum, nonnegative, flat[2][s]),
+        threads.spans(out.size, passes.LEAST),
+    )
+    return out

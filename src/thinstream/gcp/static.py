@@ -11,7 +11,7 @@ from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
 from thinstream.errors import InputError
-from thinstream.gcp import tensors
+from thinstream.gcp import reading, tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
@@ -49,7 +49,7 @@ def static_gcp(
     problem = pose(rank, loss, nonnegative, seed, solver, device)
     effort = Effort(whole_number("max_iterations", max_iterations), positive_number("tol", tol))
     start = None if init is None else read_init(init, problem)
-    x, squared_norm, single = tensors.read(tensor, mask, problem.loss)
+    x, squared_norm, single = reading.read(tensor, mask, problem.loss)
     if len(x.shape) < 2:
         raise InputError(f"the tensor has order {len(x.shape)}; it must be at least 2")
     if start is not None:

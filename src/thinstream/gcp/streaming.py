@@ -12,7 +12,7 @@ from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_coords, require_ids
 from thinstream.errors import InputError
-from thinstream.gcp import tensors
+from thinstream.gcp import ranks, reading, spreading, tensors
 from thinstream.gcp.evaluation import total_loss
 from thinstream.gcp.factors import canonical, shape_of
 from thinstream.gcp.learning import HALF_LIFE, Learner
@@ -36,6 +36,8 @@ class StreamingCP:
     `half_life` is in slices (default 64; `math.inf` forgets nothing). `shape` sets the least size
     of each mode. `init` is a fit of earlier slices, with time last, that replaces the warm-up.
     `warmup` is the number of slices to hold, and `max_rows` the number of temporal rows to keep.
+
+    With an mpi4py `comm`, every rank gives its part of a slice to `update` and `losses`.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class StreamingCP:
         max_rows: int | None = None,
         seed: int = 0,
         device: str = "cpu",
+        comm: Any = None,
     ) -> None:
         problem = pose(rank, loss, nonnegative, seed, solver, device)
         if half_life is not None and half_life != math.inf:
@@ -61,6 +64,7 @@ class StreamingCP:
         self._time, self._recency = Timeline(problem.rank, limit), Recency()
         self._learner = Learner(problem, half_life or HALF_LIFE, warmup, self._time)
         self._single: bool | None = None
+        self.comm = comm
         least = () if shape is None else _read_shape(shape)
         if init is None:
             self._learner.shape = self._make_room(least)
@@ -109,6 +113,17 @@ class StreamingCP:
             raise InputError("only a model with solver=ts.Adam(...) can move to a GPU")
         self._learner.rebuild(device=pose(self.rank, self.loss, False, 0, None, device).device)
 
+    @property
+    def comm(self) -> Any:
+        """The ranks that share each slice. A copy or a loaded model has none until assigned."""
+        return self._learner.comm
+
+    @comm.setter
+    def comm(self, comm: Any) -> None:
+        if comm is not None and not hasattr(comm, "Allreduce"):
+            raise InputError(f"comm must be an mpi4py communicator, not {comm!r}")
+        self._learner.comm = comm
+
     def __len__(self) -> int:
         """The number of slices seen, those of `init` included."""
         return self._time.end
@@ -130,9 +145,16 @@ class StreamingCP:
 
         `mask` marks missing cells: a boolean array, or Events or a sparse array that lists them.
         """
+        if self.comm is None:
+            self._update(data, mask)
+        else:
+            with ranks.all_or_none(self.comm):
+                self._update(data, mask)
+
+    def _update(self, data: Any, mask: Any) -> None:
         if self.loss.value is _lost:
             _lost(None, None)
-        x, squared_norm, single = tensors.read(data, mask, self.loss, self.shape or None)
+        x, squared_norm, single = self._read(data, mask)
         if x.shape != self.shape:
             self._make_room(x.shape)
         self._learner.add(x, empty=not squared_norm)
@@ -202,7 +224,10 @@ class StreamingCP:
 
         `slices` are the latest ones, or those from number `start`.
         """
-        slices = list(slices)
+        with ranks.all_or_none(self.comm):
+            return self._losses(list(slices), start, masks)
+
+    def _losses(self, slices: list[Any], start: int | None, masks: Iterable[Any] | None) -> Floats:
         masks = [None] * len(slices) if masks is None else list(masks)
         if len(masks) != len(slices):
             raise InputError(f"there are {len(slices)} slices, but {len(masks)} masks")
@@ -211,12 +236,12 @@ class StreamingCP:
         spatial, time = self._learner.model()
         losses = np.zeros(len(slices))
         for t, (data, mask) in enumerate(zip(slices, masks, strict=True)):
-            x, squared_norm, _ = tensors.read(data, mask, self.loss, self.shape or None)
+            x, squared_norm, _ = self._read(data, mask, len(slices))
             if x.shape != self.shape:
                 raise InputError(f"slice {t} has shape {x.shape}, beyond the model's {self.shape}")
             row = time[start + t - self._time.first]
             if squared_norm or row.any():
-                total = total_loss(self.loss, x, [spatial[0] * row, *spatial[1:]])
+                total = total_loss(self.loss, tensors.gathered(x), [spatial[0] * row, *spatial[1:]])
                 losses[t] = total / (squared_norm or 1.0)
         return losses
 
@@ -228,6 +253,20 @@ class StreamingCP:
         """
         kept = np.flatnonzero(np.isfinite(self._time.misfits))
         return kept + self._time.first, self._time.misfits[kept]
+
+    def _read(self, data: Any, mask: Any, count: int = 1) -> reading.Reading:
+        learner = self._learner
+        problem, shape = learner.problem, learner.shape or None
+        if learner.comm is None:
+            return reading.read(data, mask, problem.loss, shape)
+        settings = {
+            **{name: getattr(problem, name) for name in ("rank", "seed", "adam")},
+            **{name: getattr(learner, name) for name in ("half_life", "warmup", "shape")},
+            "loss": (problem.loss.name, problem.loss.nonnegative),
+            "the number of slices so far": len(self),
+            "the number of slices given": count,
+        }
+        return spreading.read(learner.comm, data, mask, problem.loss, shape, settings)
 
     def _make_room(self, shape: Shape) -> Shape:
         if shape:
@@ -291,7 +330,7 @@ class StreamingCP:
 
 
 def _read_shape(shape: Sequence[int], low: int = 1) -> Shape:
-    if np.ndim(shape) != 1 or not 1 <= len(shape) <= tensors.MAX_ORDER:
+    if np.ndim(shape) != 1 or not 1 <= len(shape) <= reading.MAX_ORDER:
         raise InputError(f"shape must list the size of each mode but time, not {shape!r}")
     return tuple(whole_number("each size in shape", size, low) for size in shape)
 
