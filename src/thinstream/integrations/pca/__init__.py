@@ -1,0 +1,1 @@
+"""The mathematics behind `thinstream.sklearn`, which imports no scikit-learn."""
