@@ -1,14 +1,17 @@
 """The one decorator that compiles kernels.
 
-Numba's cache does not notice a change in a kernel that is called from another file, so kernels
-that call each other share a file.
+Numba's cache does not notice a change in a kernel that is called from another file. After such an
+edit, delete the callers' `__pycache__`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import extending
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,24 +19,40 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _REORDER = {"reassoc", "contract", "nsz", "arcp"}
 
 
-def kernel(*, reorder: bool = False, inline: bool = False) -> Callable[[Function], Function]:
+class _Cache(FunctionCache):
+    """Loads compiled code without first importing the whole compiler, which takes half a second."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
+def kernel(
+    *, reorder: bool = False, inline: bool = False, inner: bool = False
+) -> Callable[[Function], Function]:
     """Compile on first call, release the GIL, and cache on disk where a folder is writable.
 
     `reorder` lets the compiler reassociate floating-point sums; `inline` suits small helpers.
+    An `inner` kernel is for other kernels only: it has no entry from Python. Neither of the last two
+    counts references, so they cannot allocate.
     """
     options: dict[str, Any] = {
         "nogil": True,
         "error_model": "numpy",
         "fastmath": _REORDER if reorder else False,
         "forceinline": inline,
-        "_nrt": not inline,  # no reference counting, so an inlined helper cannot allocate
+        "_nrt": not (inline or inner),
+        "no_cpython_wrapper": inner,
+        "no_cfunc_wrapper": True,
     }
 
     def compile_lazily(function: Function) -> Function:
-        try:
-            return cast(Function, numba.njit(cache=True, **options)(function))
-        except RuntimeError:  # no writable cache folder
-            return cast(Function, numba.njit(**options)(function))
+        dispatcher = numba.njit(**options)(function)
+        if not numba.config.DISABLE_JIT:
+            with suppress(RuntimeError):  # no writable cache folder
+                dispatcher._cache = _Cache(function)
+        return cast(Function, dispatcher)
 
     return compile_lazily
 

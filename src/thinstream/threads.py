@@ -23,7 +23,10 @@ _in_use = threading.Lock()
 
 
 def count() -> int:
-    """`set_threads`, or else the first of the usual variables that is set, or else the cores."""
+    """`set_threads`, or else the first of the usual variables that is set, or else the cores.
+
+    MPI ranks on one machine share its cores.
+    """
     return _chosen or _default()
 
 
@@ -33,9 +36,10 @@ def _default() -> int:
         outermost = os.environ.get(name, "").split(",")[0].strip()
         if outermost.isdecimal() and int(outermost):
             return min(int(outermost), MAX_THREADS)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    ranks = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1")
+    return max(1, min(allowed, cores // int(ranks)))
 
 
 def set_threads(threads: int) -> None:

@@ -9,13 +9,13 @@ from thinstream.algebra.arrays import Integers
 from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
 
-MAX_CELLS = 2**30  # cell numbers and slots are 32-bit
-_SMALLEST_TABLE = 256
+MAX_CELLS = 2**29  # cell numbers and slots are 32-bit
+_ROOM = kernels.BLOCK
 
 
-def _table_size(count: int) -> int:
-    """A power of two that `count` entries leave less than half full."""
-    return max(_SMALLEST_TABLE, 1 << (2 * (count + at.MAX_ORDER)).bit_length())
+def _capacity(count: int) -> int:
+    """A power of two with room for `count` entries and a block of new ones."""
+    return 1 << (count + _ROOM).bit_length()
 
 
 class Cells:
@@ -56,15 +56,15 @@ class Cells:
 
     def claim(self, mode: int, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         """The slots of these ids, new ones included."""
-        if 2 * (self.tally["ids"] + len(numbers)) > len(self.ids):
+        if 4 * (self.tally["ids"] + len(numbers)) > len(self.ids):
             self._index_ids(self.numbers(), len(numbers))
         return kernels.claim_slots(self.ids, self.modes, self.tally, mode, numbers)
 
     def make_room(self) -> None:
         """Enlarge whichever table is full."""
-        if 2 * (self.tally["ids"] + len(self.modes)) > len(self.ids):
+        if 4 * (self.tally["ids"] + _ROOM * len(self.modes)) > len(self.ids):
             self._index_ids(self.numbers())
-        if len(self) == len(self.slots):
+        if len(self) + _ROOM > len(self.slots):
             self._index_cells(self.places, self.weights[: at.PENDING, : len(self)])
 
     def assign(self, numbers: list[Any], places: NDArray[Any], weights: NDArray[Any]) -> None:
@@ -89,15 +89,16 @@ class Cells:
         return remaining
 
     def _index_ids(self, numbers: list[Any], extra: int = 0) -> None:
-        self.ids = np.full((_table_size(sum(map(len, numbers)) + extra), 2), -1)
+        count = sum(map(len, numbers)) + extra + _ROOM * len(numbers)
+        self.ids = np.full((4 * _capacity(count), 2), -1)
         self.tally["ids"] = self.modes[:, at.SLOTS] = 0
         for mode, ordered in enumerate(numbers):
             kernels.claim_slots(self.ids, self.modes, self.tally, mode, ordered)
 
     def _index_cells(self, places: NDArray[Any], weights: NDArray[Any]) -> None:
         count = self.tally["cells"] = len(places)
-        self.table = np.full(_table_size(count), -1, np.int32)
-        self.slots = np.empty((len(self.table) // 2, len(self.modes)), np.int32)
+        self.table = np.full(4 * _capacity(count), -1, np.int32)
+        self.slots = np.empty((len(self.table) // 4, len(self.modes)), np.int32)
         self.weights = np.zeros((3, len(self.slots)))
         self.slots[:count], self.weights[: at.PENDING, :count] = places, weights
         kernels.index_cells(self.table, self.slots, count)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from thinstream.algebra import CP
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.errors import InputError
+from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
 from thinstream.tracking.cells import MAX_CELLS, Cells
 from thinstream.tracking.dense import DensePart, pad
@@ -25,9 +26,10 @@ class Holdings:
     that remains, until the model has followed.
     """
 
-    def __init__(self, tally: Any, modes: Integers, memory: float, id_bytes: list[int]) -> None:
+    def __init__(self, tally: Any, modes: Integers, memory: float, id_bytes: int) -> None:
         order = len(modes)
         self.tally, self.modes, self.memory, self._id_bytes = tally, modes, memory, id_bytes
+        self._cell_bytes = 2 * (4 * order + 40)  # tables are half empty at worst
         self.cells = Cells(tally, modes)
         self.dense = DensePart.empty(order)
         self.dense_slots: list[Integers] = [np.empty(0, np.int64)] * order
@@ -38,7 +40,7 @@ class Holdings:
     def admit(self, shape: tuple[int, ...]) -> None:
         """Give slots to the ids of a dense update."""
         sizes = [max(size, len(slots)) for size, slots in zip(shape, self.dense_slots, strict=True)]
-        if (needed := 2 * self.id_bytes(sizes)) > self.memory:
+        if (needed := 2 * self._id_bytes * sum(sizes)) > self.memory:
             raise InputError(
                 f"a dense update of shape {shape} needs memory of at least {needed / 1e6:,.1f}MB"
             )
@@ -109,9 +111,6 @@ class Holdings:
 
     # Memory
 
-    def id_bytes(self, counts: list[int]) -> int:
-        return sum(count * size for count, size in zip(counts, self._id_bytes, strict=True))
-
     @property
     def _dense_budget(self) -> float:
         return self.memory / 4  # a sum is formed beside its two terms
@@ -119,13 +118,13 @@ class Holdings:
     @property
     def nbytes(self) -> int:
         """What counts against the budget, with the work space of a refresh."""
-        terms = sum(factor.nbytes for term in self.terms for factor in term)
-        cells = len(self.cells) * 2 * (4 * len(self.modes) + 32)
-        ids = self.id_bytes(self.modes[:, at.SLOTS].tolist())
-        return cells + ids + 2 * (self.dense.nbytes + terms)
+        size = len(self.cells) * self._cell_bytes + int(self.tally["ids"]) * self._id_bytes
+        if self.tally["has_dense"]:
+            size += 2 * (self.dense.nbytes + sum(f.nbytes for term in self.terms for f in term))
+        return size
 
     def over(self, share: float = 1.0) -> bool:
-        return self.nbytes > share * self.memory or len(self.cells) >= share * MAX_CELLS
+        return self.nbytes > share * min(self.memory, MAX_CELLS * self._cell_bytes)
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         """Drop the other cells. The model has no rows until it is refreshed."""
@@ -154,11 +153,11 @@ class Holdings:
 
     def prune(self, error2: float) -> None:
         """Drop the cells that are negligible beside `error2`, once they are a quarter of all."""
-        count = len(self.cells)
-        if count >= _FEWEST_PRUNED:
-            doomed = np.abs(self.cells.values) <= _FADED * math.sqrt(error2 / count)
-            if 4 * np.count_nonzero(doomed) >= count:
-                self._drop(doomed)
+        values = self.cells.values
+        if len(values) >= _FEWEST_PRUNED:
+            cutoff = _FADED * math.sqrt(error2 / len(values))
+            if 4 * kernels.count_within(values, cutoff) >= len(values):
+                self._drop(np.abs(values) <= cutoff)
 
     # Saving
 

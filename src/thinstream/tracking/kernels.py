@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array
-from thinstream.algebra.lanes import WIDTH, add_scaled
+from thinstream.algebra.lanes import WIDTH, add_scaled, load, spread, store
 from thinstream.compiling import kernel
 from thinstream.tracking import layout as at
 
@@ -14,6 +14,7 @@ from thinstream.tracking import layout as at
 # 1.02 x the best error allows 0.039; the rest is left for the refresh's own shortfall.
 ALLOWANCE = 0.025
 ROUNDING_ALLOWANCE = 5e-13  # of the squared norm
+BLOCK = 64  # events whose ids are looked up before their cells
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -24,22 +25,26 @@ def _mix(key: int) -> int:
 
 
 @kernel(inline=True)
-def _probe_id(ids: Array, key: int) -> int:
-    """Where `key` is, or belongs, in the open-addressed table of (key, slot) rows."""
-    mask = len(ids) - 1
-    place = _mix(key) & mask
+def _probe_id(ids: Array, order: int, mode: int, number: int) -> int:
+    """The row of `ids`, a table of (key, slot), where an id is or belongs.
+
+    Small ids, which are the usual ones, index its second half; the first is open-addressed.
+    """
+    half = len(ids) >> 1
+    if number * order + mode < half:
+        return half + number * order + mode
+    key = number * at.MAX_ORDER + mode
+    place = _mix(key) & (half - 1)
     while ids[place, 0] != key and ids[place, 0] >= 0:
-        place = (place + 1) & mask
+        place = (place + 1) & (half - 1)
     return place
 
 
 @kernel(inline=True)
 def _claim_slot(ids: Array, modes: Array, tally: Any, mode: int, number: int) -> int:
-    key = number * at.MAX_ORDER + mode
-    place = _probe_id(ids, key)
-    if ids[place, 0] < 0:
-        ids[place, 0] = key
-        ids[place, 1] = modes[mode, at.SLOTS]
+    place = np.uint64(_probe_id(ids, len(modes), mode, number))
+    if ids[place, 1] < 0:
+        ids[place, 0], ids[place, 1] = number * at.MAX_ORDER + mode, modes[mode, at.SLOTS]
         modes[mode, at.SLOTS] += 1
         modes[mode, at.SIZE] = max(modes[mode, at.SIZE], number + 1)
         tally.ids += 1
@@ -47,20 +52,24 @@ def _claim_slot(ids: Array, modes: Array, tally: Any, mode: int, number: int) ->
 
 
 @kernel(inline=True)
-def _probe_cell(table: Array, slots: Array, row: int) -> int:
-    """Where the cell with the slots `slots[row]` is, or belongs, in the table of cell numbers."""
+def _home(table: Array, slots: Array, row: int, order: int) -> int:
+    """Where the search for the cell with the slots `slots[row]` starts."""
     key = 0
-    for mode in range(slots.shape[1]):
-        key = key * 0x100000001B3 + slots[row, mode]
-    mask = len(table) - 1
-    place = _mix(key) & mask
-    while table[place] >= 0:
-        differs = 0
-        for mode in range(slots.shape[1]):
-            differs |= slots[table[place], mode] ^ slots[row, mode]
+    for mode in range(order):
+        key = key * 0x100000001B3 + np.int64(slots[np.uint64(row), mode])
+    return _mix(key) & (len(table) - 1)
+
+
+@kernel(inline=True)
+def _probe_cell(table: Array, slots: Array, place: int, wanted: Array, row: int, order: int) -> int:
+    """Where the cell with the slots `wanted[row]` is, or belongs, in the table of cell numbers."""
+    while table[np.uint64(place)] >= 0:
+        cell, differs = np.uint32(table[np.uint64(place)]), 0
+        for mode in range(order):
+            differs |= slots[cell, mode] ^ wanted[np.uint64(row), mode]
         if not differs:
             break
-        place = (place + 1) & mask
+        place = (place + 1) & (len(table) - 1)
     return place
 
 
@@ -77,7 +86,10 @@ def claim_slots(ids: Array, modes: Array, tally: Any, mode: int, numbers: Array)
 def index_cells(table: Array, slots: Array, count: int) -> None:
     """Enter the first `count` cells in an empty table."""
     for cell in range(count):
-        table[_probe_cell(table, slots, cell)] = cell
+        place = _home(table, slots, cell, slots.shape[1])
+        while table[place] >= 0:
+            place = (place + 1) & (len(table) - 1)
+        table[place] = cell
 
 
 @kernel(inline=True)
@@ -98,16 +110,24 @@ def _kronecker(out: Array, modes: Array, rows: Array, slots: Array, cell: int) -
     length = modes[0, at.RANK]
     start = modes[0, at.OFFSET] + slots[cell, 0] * modes[0, at.STRIDE]
     for column in range(length):
-        out[at.SCRATCH, np.uint64(column)] = rows[np.uint64(start + column)]
+        out[at.SCRATCH, np.uint64(column)] = rows[0, np.uint64(start + column)]
     for mode in range(1, len(modes) - 1):
         rank = modes[mode, at.RANK]
         start = modes[mode, at.OFFSET] + slots[cell, mode] * modes[mode, at.STRIDE]
         for index in range(length - 1, -1, -1):
             factor = out[at.SCRATCH, index]
             for column in range(rank):
-                out[at.SCRATCH, index * rank + column] = factor * rows[start + column]
+                out[at.SCRATCH, index * rank + column] = factor * rows[0, start + column]
         length *= rank
     return length
+
+
+@kernel(reorder=True)
+def count_within(values: Array, cutoff: float) -> int:
+    count = 0
+    for index in range(len(values)):
+        count += abs(values[index]) <= cutoff
+    return count
 
 
 @kernel(reorder=True)
@@ -191,15 +211,14 @@ def note_spectrum(cores: Array, spectra: Array, mode: int, rank: int, matrix: Ar
     anchor(cores, spectra, mode, rank, energies)
 
 
-@kernel()
+@kernel(inner=True)
 def _inspect(coords: Array, values: Array, times: Array, tally: Any, order: int) -> int:
     """Check a batch before anything changes, and note its latest time and largest value."""
     if coords.shape[1] != order:
         return at.INVALID
     bits = 0
-    flat = coords.reshape(-1)
-    for index in range(len(flat)):
-        bits |= flat[index]
+    for number in coords.flat:
+        bits |= number
     if not 0 <= bits <= at.MAX_ID:
         return at.INVALID
     peak, signed = (0.0 if len(values) else 1.0), False
@@ -218,6 +237,67 @@ def _inspect(coords: Array, values: Array, times: Array, tally: Any, order: int)
         if level > at.MAX_LEVEL or (level < -at.MAX_LEVEL and tally.norm2 + tally.moved2 == 0):
             return at.RESCALE
     return at.FRESH
+
+
+@kernel(inline=True)
+def _enter(
+    coords: Array, values: Array, times: Array, tally: Any, modes: Array, ids: Array, table: Array,
+    slots: Array, weights: Array, work: Array, order: int,
+) -> int:  # fmt: skip
+    """Add events to their cells' pending values, until a table is full.
+
+    Lists the distinct cells in `work`, after its `BLOCK` rows of scratch, and returns their count.
+    """
+    count, distinct, now = len(coords), 0, tally.now
+    first_tick, per_tick = tally.latest - count + 1, np.exp2(min(tally.rate, 1000.0) / 2)
+    listed = work.shape[1] * BLOCK
+    root, root_time = 0.0, math.nan  # a square root, as the factor itself can overflow
+    for first in range(0, count, BLOCK):
+        size = min(BLOCK, count - first)
+        if tally.cells + size > len(slots) or 4 * (tally.ids + order * size) > len(ids):
+            break
+        for row in range(size):
+            for mode in range(order):
+                number = coords[np.uint64(first + row), mode]
+                work[np.uint64(row), mode] = _claim_slot(ids, modes, tally, mode, number)
+            work[np.uint64(row), order] = _home(table, work, row, order)
+        for row in range(size):
+            event = np.uint64(first + row)
+            time = times[event] if len(times) else first_tick + first + row
+            now = max(now, time)
+            if row and root > 1e-100 and not len(times):
+                root *= per_tick
+            elif time != root_time and (tally.rate or not root):
+                root, root_time = np.exp2(exponent(tally, time) / 2), time
+            value = (values[event] if len(values) else 1.0) * root * root
+            if value == 0:
+                continue
+            place = np.int64(work[np.uint64(row), order])
+            place = _probe_cell(table, slots, place, work, row, order)
+            if table[np.uint64(place)] < 0:
+                table[place] = tally.cells
+                for mode in range(order):
+                    slots[tally.cells, mode] = work[row, mode]
+                tally.cells += 1
+            cell = np.uint32(table[np.uint64(place)])
+            work.flat[np.uint64(listed + distinct)] = cell
+            distinct += weights[at.PENDING, cell] == 0
+            weights[at.PENDING, cell] += value
+        tally.done += size
+    tally.now = now
+    return distinct
+
+
+@kernel(inline=True)
+def _commit(tally: Any, weights: Array, cell: int) -> float:
+    """Move a cell's pending value into it, and return that value."""
+    value = weights[at.PENDING, cell]
+    tally.growth2 += value * (2 * weights[at.VALUE, cell] + value)
+    tally.moved2 += value * (2 * weights[at.MOVED, cell] + value)
+    weights[at.VALUE, cell] += value
+    weights[at.MOVED, cell] += value
+    weights[at.PENDING, cell] = 0.0
+    return value
 
 
 @kernel()
@@ -246,57 +326,34 @@ def absorb(
     if status != at.FRESH:
         return status
 
-    touched = np.empty(count, np.int32)
-    distinct = 0
-    now, first_tick = tally.now, tally.latest - count + 1
-    root, root_time = 0.0, math.nan  # a square root, as the factor itself can overflow
-    for event in range(count):
-        new = tally.cells
-        if new == len(slots) or 2 * (tally.ids + order) > len(ids):
-            status = at.FULL
-            break
-        tally.done += 1
-        time = times[event] if len(times) else first_tick + event
-        now = max(now, time)
-        for mode in range(order):
-            slots[new, mode] = _claim_slot(ids, modes, tally, mode, coords[event, mode])
-        value = values[event] if len(values) else 1.0
-        if value == 0:
-            continue
-        if tally.rate or tally.shift:
-            if time != root_time:
-                root, root_time = np.exp2(exponent(tally, time) / 2), time
-            value = value * root * root
-        place = _probe_cell(table, slots, new)
-        if table[place] < 0:
-            table[place] = new
-            tally.cells += 1
-        cell = table[place]
-        touched[distinct] = cell
-        distinct += weights[at.PENDING, cell] == 0
-        weights[at.PENDING, cell] += value
-    tally.now = now
+    work = np.empty((BLOCK + count // (order + 1) + 1, order + 1), np.uint32)
+    if order == 2:  # a constant order unrolls the loops
+        distinct = _enter(coords, values, times, tally, modes, ids, table, slots, weights, work, 2)
+    else:
+        distinct = _enter(
+            coords, values, times, tally, modes, ids, table, slots, weights, work, order
+        )
+    status = at.FULL if tally.done < count else status
 
-    last = order - 1
+    last, listed = order - 1, BLOCK * (order + 1)
     width = (modes[last, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
-    growth2 = moved2 = 0.0
-    for index in range(distinct):
-        cell = touched[index]
-        value = weights[at.PENDING, cell]
-        growth2 += value * (2 * weights[at.VALUE, cell] + value)
-        moved2 += value * (2 * weights[at.MOVED, cell] + value)
-        weights[at.VALUE, cell] += value
-        weights[at.MOVED, cell] += value
-        weights[at.PENDING, cell] = 0.0
+    for index in range(listed, listed + distinct):
+        cell = work.flat[index]
+        value = _commit(tally, weights, cell)
         start = modes[last, at.OFFSET] + slots[cell, last] * modes[last, at.STRIDE]
-        length = _kronecker(cores, modes, rows, slots, cell)
-        for lane in range(0, width, WIDTH):
-            to = at.DELTA * cores.shape[1] + lane
-            for fibre in range(length):
-                scale = value * cores[at.SCRATCH, fibre]
-                add_scaled(cores, to + fibre * width, scale, rows, start + lane)
-    tally.growth2 += growth2
-    tally.moved2 += moved2
+        if order > 2:
+            length, source = _kronecker(cores, modes, rows, slots, cell), cores
+            first = at.SCRATCH * cores.shape[1]
+        else:
+            fitted = slots[cell, 0] < modes[0, at.FITTED] and slots[cell, 1] < modes[1, at.FITTED]
+            length, source = modes[0, at.RANK] * fitted, rows
+            first = slots[cell, 0] * modes[0, at.STRIDE]
+        for lane in range(0, width if length else 0, WIDTH):
+            scaled, to = spread(value) * load(rows, 0, start + lane), lane
+            for fibre in range(first, first + length):
+                term = spread(source[0, np.uint64(fibre)]) * scaled
+                store(cores, at.DELTA, to, load(cores, at.DELTA, to) + term)
+                to += width
     return max(status, staleness(state, modes, cores, spectra))
 
 
@@ -318,7 +375,7 @@ def evaluate(
             number = coords[event, mode]
             if not 0 <= number <= at.MAX_ID:
                 return False
-            place = _probe_id(ids, number * at.MAX_ORDER + mode)
+            place = _probe_id(ids, order, mode, number)
             slots[0, mode] = ids[place, 1] if ids[place, 0] >= 0 else modes[mode, at.FITTED]
         length = _kronecker(work, modes, rows, slots, 0)
         total = 0.0
@@ -331,6 +388,6 @@ def evaluate(
                     add_scaled(work, lane, work[at.SCRATCH, fibre], cores, start + fibre * width)
             start = modes[-1, at.OFFSET] + slots[0, order - 1] * modes[-1, at.STRIDE]
             for column in range(rank):
-                total += work[0, column] * rows[np.uint64(start + column)]
+                total += work[0, column] * rows[0, np.uint64(start + column)]
         out[event] = total * unit
     return True

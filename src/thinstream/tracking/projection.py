@@ -29,7 +29,7 @@ class Projection:
         order = len(ranks)
         self.modes, self.ranks, self.widths = modes, ranks, widths
         modes[:, at.RANK], modes[:, at.STRIDE] = ranks, widths
-        self.cores = np.zeros((5, math.prod(ranks[:-1]) * padded(ranks[-1])))
+        self.cores = padded_zeros(5, math.prod(ranks[:-1]) * padded(ranks[-1]))
         self.spectra = np.zeros((1 if order == 2 else order, 2, max(ranks)))
         self._cores = self.cores.reshape(5, *ranks[:-1], -1)[..., : ranks[-1]]
         self.live = np.zeros(order, np.int64)
@@ -46,10 +46,10 @@ class Projection:
         """Copy `bases` into one buffer, with zeros that make room for this many `rows`."""
         counts = rows or [len(basis) for basis in bases]
         sizes = [count * width for count, width in zip(counts, self.widths, strict=True)]
-        self.rows, self._rooms, offset = padded_zeros(1, sum(sizes))[0], [], 0
+        self.rows, self._rooms, offset = padded_zeros(1, sum(sizes)), [], 0
         for mode, (basis, size) in enumerate(zip(bases, sizes, strict=True)):
             self.modes[mode, at.FITTED], self.modes[mode, at.OFFSET] = len(basis), offset
-            self._rooms.append(self.rows[offset : offset + size].reshape(-1, self.widths[mode]))
+            self._rooms.append(self.rows[0, offset : offset + size].reshape(-1, self.widths[mode]))
             self._rooms[mode][: len(basis)] = basis
             offset += size
 

@@ -41,9 +41,8 @@ class Retained:
         self.ranks, self.half_life, self.memory, self.evicts = ranks, half_life, memory, evicts
         self.xp: Any = np  # the library for large refreshes
         widths = [padded(rank + max(6 if order == 2 else 4, rank // 4)) for rank in ranks]
-        # An id takes two table rows at the emptiest, and four copies of its row during a refresh.
-        id_bytes = [96 + 32 * width for width in widths]
-        least = 2 * sum(map(math.prod, zip(id_bytes, widths, strict=True))) + 40 * math.prod(widths)
+        id_bytes = 128 + 32 * max(widths)  # its table rows, and four copies of a row in a refresh
+        least = 2 * id_bytes * sum(widths) + 40 * math.prod(widths)
         if memory < least:
             raise InputError(
                 f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more"
@@ -76,7 +75,7 @@ class Retained:
             part = slice(done, done + _CHUNK)
             status = self._absorb(coords[part], values[part], times[part])
             done += int(self.tally["done"])
-        self._settle()
+        self._settle(status)
         return True
 
     def _absorb(self, coords: Integers, values: Floats, times: Floats) -> int:
@@ -218,10 +217,10 @@ class Retained:
     def _staleness(self) -> int:
         return kernels.staleness(self._state, self.modes, self.fit.cores, self.fit.spectra)
 
-    def _settle(self) -> None:
+    def _settle(self, status: int | None = None) -> None:
         if self._deferred:
             return
-        status = self._staleness()
+        status = self._staleness() if status is None else status
         if status == at.DOUBTFUL:
             self.fit.anchor()
             status = self._staleness()
