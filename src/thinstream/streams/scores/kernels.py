@@ -1,0 +1,407 @@
+"""The anomaly score of one event after another. docs/scores.md explains each term.
+
+A *subject* is an event's cell or one of its labels. Each has a record of counts in four windows,
+which are measured in events and decay exponentially, and a total, which is what it has learned.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinstream.compiling import kernel
+
+Keys = NDArray[np.uint64]
+Records = NDArray[Any]
+
+BRIEF, SHORT, LONG = 50.0, 300.0, 3000.0
+PROBATION, LEAST_PROBATION, MOST_PROBATION = 0.15, 1000.0, 3e5  # as a share of the stream's age
+MEMORY = 2e7
+RANK = 16
+FLOOD, NOVELTY, WEIGHT, RATE, PAIRING = range(5)
+
+
+def _fields(**kinds: str) -> list[tuple[str, str]]:
+    return [(name, kind) for kind, names in kinds.items() for name in names.split()]
+
+
+# `*_novel` sums the events' novelty. `recent*` and `pending` are the parts of `total*` that lie in
+# the long window and in probation. A label has `factor`, and a cell has `misfit`.
+RECORD = np.dtype(
+    [
+        *_fields(
+            u8="key",
+            f8="last clock total total_novel pending probation",
+            f4="brief short long short_novel long_novel recent recent_novel misfit mean variance",
+        ),
+        ("factor", "f4", RANK),
+    ]
+)
+TALLY = np.dtype(
+    [
+        *_fields(
+            i8="records",
+            f8="rows clock total pending brief short long probation time gap rate usual_rate timed "
+            "weighed log_scale mean new_variance old_variance weight_bar burst_bar",
+        ),
+        ("strengths", "f8", RANK),
+    ]
+)
+# Why an event has its score. `subject` is 0 for the cell, and m + 1 for the label in mode m.
+REASON = np.dtype(_fields(f4="seen expected", u2="kind subject"))
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
+
+
+@kernel(inline=True)
+def _mixed(key: Any, part: Any) -> Any:
+    key = (key ^ np.uint64(part)) * _ODD
+    return key ^ key >> _HALF
+
+
+@kernel()
+def hash_texts(offsets: NDArray[np.int64], data: NDArray[np.uint8]) -> Keys:
+    """A 64-bit key for each string, which is the same in every process."""
+    keys = np.empty(len(offsets) - 1, np.uint64)
+    for row in range(len(keys)):
+        key = word = np.uint64(offsets[row + 1] - offsets[row])
+        for at in range(offsets[row], offsets[row + 1]):
+            word = word << np.uint64(8) | np.uint64(data[np.uint64(at)])
+            if (at - offsets[row]) & 7 == 6:
+                key, word = _mixed(key, word), np.uint64(0)
+        keys[row] = _mixed(_mixed(key, word), 0)
+    return keys
+
+
+@kernel()
+def subject_keys(labels: Keys) -> Keys:
+    """From (order, n) hashed labels, (n, order + 2) keys: the cell, its labels, and its mirror.
+
+    The mirror has the first two labels exchanged, as a reply does.
+    """
+    order, count = labels.shape
+    keys = np.empty((count, order + 2), np.uint64)
+    for row in range(count):
+        cell = mirror = _ODD
+        for mode in range(order):
+            keys[row, mode + 1] = _mixed(labels[mode, row], mode)
+            cell = _mixed(cell, labels[mode, row])
+            mirror = _mixed(mirror, labels[1 - mode if mode < 2 <= order else mode, row])
+        keys[row, 0], keys[row, order + 1] = cell, mirror
+    return keys
+
+
+@kernel(inline=True)
+def _slot(index: NDArray[np.int32], records: Records, key: Any) -> Any:
+    """Where `index` has the number of this key's record, or else has -1."""
+    slot = key & np.uint64(len(index) - 1)
+    while index[slot] >= 0 and records[index[slot]].key != key:
+        slot = (slot + np.uint64(1)) & np.uint64(len(index) - 1)
+    return slot
+
+
+@kernel()
+def find(index: NDArray[np.int32], records: Records, keys: Keys, enter: bool) -> NDArray[np.int32]:
+    """Each key's record, or -1. With `enter`, key i is first indexed as record i."""
+    found = np.empty(len(keys), np.int32)
+    for number, key in enumerate(keys):
+        slot = _slot(index, records, key)
+        if enter:
+            index[slot] = number
+        found[number] = index[slot]
+    return found
+
+
+@kernel(inline=True)
+def _decay(x: float) -> float:
+    """exp(-x). Most gaps are short, and three terms are then exact to 1e-12."""
+    if x < 2e-3:
+        return 1 - x * (1 - x * (0.5 - x * (1 / 6)))
+    return math.exp(-x) if x < 20 else 0.0
+
+
+@kernel(inline=True)
+def _age(record: Any, tally: Any) -> None:
+    """Decay a record to the present."""
+    gap = tally.rows - record.last
+    # The windows end after 20 lengths, since subnormal numbers are slow.
+    long = _decay(gap * (1 / LONG))
+    short = long**10 if gap < 20 * SHORT else 0.0
+    kept, probation = _decay(gap * (1 / MEMORY)), _decay(tally.clock - record.clock)
+    record.last, record.clock = tally.rows, tally.clock
+    record.brief *= short**6 if gap < 20 * BRIEF else 0.0
+    record.short *= short
+    record.short_novel *= short
+    record.long *= long
+    record.long_novel *= long
+    record.recent *= long
+    record.recent_novel *= long
+    record.probation *= probation
+    record.pending *= probation * kept
+    record.total *= kept
+    record.total_novel *= kept
+
+
+@kernel(inline=True)
+def _settled(record: Any) -> float:
+    """The events that were learned before the long window."""
+    return max(record.total - record.recent, 0.0)
+
+
+@kernel(inline=True)
+def _share(record: Any, tally: Any) -> float:
+    """The subject's normal share of the events. What is on probation is not yet normal."""
+    return min(max(record.total - record.pending, 0.0) / (tally.total - tally.pending + 20), 1.0)
+
+
+@kernel(inline=True)
+def _misfit(records: Records, numbers: Any, strengths: Any, odds: Any) -> float:
+    """How much less likely a low-rank model finds a new cell than independent labels would.
+
+    The model is a nonnegative CP of the cells that occur, and takes one step of online EM here.
+    """
+    whole = 0.0
+    for k in range(RANK):
+        whole += strengths[k]
+    for k in range(RANK):
+        odds[k] = strengths[k] / whole
+    for m in range(1, len(numbers)):
+        factor, mass = records[numbers[m]].factor, 0.0
+        for k in range(RANK):
+            mass += factor[k]
+        for k in range(RANK):
+            odds[k] *= factor[k] * whole / (mass * strengths[k])
+    lift = squares = 0.0
+    for k in range(RANK):
+        lift += odds[k]
+        squares += odds[k] ** 2
+    for k in range(RANK):  # squaring the posterior is what makes the components separate early
+        part = odds[k] ** 2 / (squares + 1e-300)
+        strengths[k] += part
+        for m in range(1, len(numbers)):
+            records[numbers[m]].factor[k] += part
+    return min(max(-math.log(lift + 1e-300), -5.0), 5.0)
+
+
+@kernel(inline=True)
+def _rate(tally: Any, time: float, learn: float) -> float:
+    """Note the event's time, and return how many times the usual number of events just came."""
+    gap = min(abs(time - tally.time), 1e100) if tally.timed else 0.0
+    if tally.gap:  # a pause, or one wild time, must not set the scale
+        gap = min(gap, LONG * tally.gap / tally.timed)
+    kept = 1 - learn / MEMORY
+    tally.time, tally.gap, tally.timed = time, tally.gap * kept + gap, tally.timed * kept + learn
+    rate = tally.rate * math.exp(-gap * tally.timed / (16 * tally.gap)) if gap else tally.rate
+    tally.rate, tally.usual_rate = rate + 1, tally.usual_rate * kept + learn * rate
+    return (rate + 1) / (tally.usual_rate / tally.timed + 1) if tally.gap else 1.0
+
+
+@kernel(inline=True)
+def _weight(records: Records, numbers: Any, tally: Any, weight: float) -> tuple[float, float]:
+    """Learn an event's weight, and return its score and the weight that was expected."""
+    tally.weighed += 1
+    step, cell = max(1 / tally.weighed, 1e-4), records[numbers[0]]
+    weight = min(max(weight, -1e100), 1e100)
+    if abs(weight) > 1e-100:
+        tally.log_scale += step * (math.log(abs(weight)) - tally.log_scale)
+    scale = math.exp(tally.log_scale)
+    value, mean = math.asinh(weight / scale), 0.0  # logarithmic, but with a sign and a zero
+    for m in range(1, len(numbers)):
+        label = records[numbers[m]]
+        mean += (label.total * label.mean + 2 * tally.mean) / (label.total + 2)
+        label.mean += max(1 / (label.total + 1), 0.01) * (value - label.mean)
+    tally.mean += step * (value - tally.mean)
+    known = min(cell.total, 50.0) if cell.variance else 0.0
+    mean = (known * cell.mean + 0.5 * mean / (len(numbers) - 1)) / (known + 0.5)
+    pooled = tally.old_variance if known else tally.new_variance
+    variance = (known * cell.variance + 8 * pooled) / (known + 8) + 1e-8
+    square = min((value - mean) ** 2, 25 * variance if tally.weighed > 30 else math.inf)
+    cell.mean = mean + math.copysign(math.sqrt(square), value - mean) / (known + 1)
+    cell.variance += (square + 1e-9 - cell.variance) / (known + 1)
+    if known:
+        tally.old_variance += max(step, 0.005) * (square - pooled)
+    else:
+        tally.new_variance += max(step, 0.02) * (square - pooled)
+    if tally.weighed <= 30:
+        tally.old_variance = max(tally.old_variance, tally.new_variance)
+        return -math.inf, 0.0
+    surprise = 5 * math.log1p((value - mean) ** 2 / variance / 4)
+    # The bar follows the 99.5th percentile, so that heavy tails raise no more alarms than light.
+    bar = tally.weight_bar
+    tally.weight_bar = max(bar + (0.05 + 50 * step) * ((surprise > bar) - 0.005), 5.0)
+    return surprise - bar + 3, scale * math.sinh(min(max(mean, -400.0), 400.0))
+
+
+@kernel(inline=True, reorder=True)
+def _novelty(records: Records, numbers: Any, tally: Any, novel: float, reason: Any) -> float:
+    """Are the event's labels meeting more strangers than they did lately, and than they do?"""
+    cell, order = records[numbers[0]], len(numbers) - 1
+    product, terms, most = 1.0, 0.0, 0.0
+    for m in range(1, order + 1):
+        label = records[numbers[m]]
+        seen, settled = max(label.short_novel - cell.short_novel, 0.0), _settled(label)
+        lately = max(label.long_novel - label.short_novel, 0.0) * tally.short / tally.long
+        habit = (max(label.total_novel - label.recent_novel, 0.0) + 2) / (settled + 2)
+        surge = (seen + 0.5) / (lately + 0.5)
+        change = (label.short_novel + 1) / (label.short * habit + 1)
+        around = max(label.long - label.short, 0.0)
+        # Newcomers, and labels that have been around for a while, meet strangers as a rule.
+        terms += 5.4 / (1 + settled) + 2.9 * around / (around + 1)
+        product *= surge * change**2
+        if surge > most:
+            most, reason.subject, reason.seen, reason.expected = surge, m, seen + novel, lately
+    normal = _settled(cell) / (tally.total + 100)
+    reason.kind = NOVELTY
+    if most < 3:
+        reason.kind, reason.subject, reason.seen = PAIRING, 0, cell.short + 1
+        reason.expected = normal * tally.short
+    # A cell that keeps coming back is part of a block. One in a tight run is a conversation.
+    back = (cell.short + 1) / (normal * tally.short + 1)
+    run = (cell.brief + 1) / (normal * tally.brief + 1)
+    returns = 1.4 * math.log(back**3 / run**4)
+    return (
+        (2.1 * math.log(product + 1e-300) - terms) / order
+        + returns
+        + novel * (3.5 + 0.7 * cell.misfit)
+        + 1.3
+    )
+
+
+@kernel(inline=True)
+def _against_bar(tally: Any, flood: float, learn: float) -> float:
+    """Where bursts are rare, a small one says as much as a large one elsewhere.
+
+    The bar follows the 99th percentile.
+    """
+    bar, step = tally.burst_bar, learn * (0.002 + 30 / (tally.rows + 1000))
+    tally.burst_bar = max(bar + step * ((flood > bar) - 0.01), 1.0)
+    return max(flood - 1, 3 + 6 * math.log(flood / bar)) if flood > bar / 2 else flood - 1
+
+
+@kernel(inline=True)
+def _blame_flood(records: Records, numbers: Any, tally: Any, reason: Any) -> None:
+    most = 0.0
+    for m in range(len(numbers)):
+        record = records[numbers[m]]
+        expected = _share(record, tally) * tally.short
+        # A label is to blame only for what its cell does not explain.
+        excess = (record.short - expected) / (expected + 10) * (1.0 if m else 1.5)
+        if excess > most or not m:
+            most, reason.subject = excess, m
+            reason.seen, reason.expected = record.short + 1, expected
+    reason.kind = FLOOD
+
+
+@kernel(reorder=True)
+def score(
+    index: NDArray[np.int32],
+    records: Records,
+    tallies: Records,
+    usual: NDArray[np.float64],
+    keys: Keys,
+    times: NDArray[np.float64],
+    weights: NDArray[np.float64],
+    scores: NDArray[np.float32],
+    reasons: Records,
+) -> None:
+    """Score each event of `keys` and then learn it, in O(order), or O(order x RANK) for a new cell.
+
+    `records` are zero past `tally.records`, with room for every new subject. `usual` has a row for
+    the cell and for each mode: sums of its room in the brief and short windows, and their weight.
+    `times` and `weights` may be empty.
+    """
+    tally, subjects = tallies[0], keys.shape[1] - 1
+    numbers, odds, rooms = np.empty(subjects, np.int32), np.empty(RANK), np.empty((subjects, 2))
+    for row in range(len(keys)):
+        step = 1 / min(max(PROBATION * tally.rows, LEAST_PROBATION), MOST_PROBATION)
+        tally.rows += 1
+        tally.clock += step
+        tally.pending *= (1 - step) * (1 - 1 / MEMORY)
+        tally.total *= 1 - 1 / MEMORY
+        tally.probation = tally.probation * (1 - step) + 1
+        tally.brief = tally.brief * math.exp(-1 / BRIEF) + 1
+        tally.short = tally.short * math.exp(-1 / SHORT) + 1
+        tally.long = tally.long * math.exp(-1 / LONG) + 1
+
+        # A flood leaves the others less room than its mode usually does, and it lasts.
+        crowding, lasting, least, next_least, fullest = 1.0, 1.0, 1.0, 1.0, -1
+        for m in range(subjects):
+            key = keys[row, m]
+            slot = _slot(index, records, key)
+            if index[slot] < 0:
+                index[slot], tally.records = tally.records, tally.records + 1
+                records[index[slot]].key = key
+                for k in range(RANK if m else 0):
+                    key = _mixed(key, k)
+                    records[index[slot]].factor[k] = (1 + (key >> _HALF) / 2**32) / RANK
+            numbers[m] = index[slot]
+            record = records[numbers[m]]
+            _age(record, tally)
+            share = _share(record, tally)
+            rooms[m, 0] = min((tally.brief - record.brief + 3) / (tally.brief * (1 - share) + 3), 1)
+            rooms[m, 1] = min(
+                (tally.short - record.short + 20) / (tally.short * (1 - share) + 20), 1
+            )
+            crowding = max(crowding, usual[m, 0] / (usual[m, 2] * rooms[m, 0]))
+            lasting = max(lasting, (record.probation + 300) / (share * tally.probation + 300))
+            room = rooms[m, 1] * usual[m, 2] / usual[m, 1]
+            if room < least:
+                least, next_least, fullest = room, least, m
+            else:
+                next_least = min(next_least, room)
+        learn = max(least**3, 0.002)  # so that a flood does not become normal
+
+        cell, reason = records[numbers[0]], reasons[row]
+        if not cell.total:
+            cell.misfit = _misfit(records, numbers, tally.strengths, odds)
+        familiar = _settled(cell)
+        if familiar < 100 and keys[row, subjects] != cell.key:
+            mirror = index[_slot(index, records, keys[row, subjects])]
+            familiar += records[mirror].total if mirror >= 0 else 0.0
+        novel = 1 / (1 + familiar)
+        novelty = _novelty(records, numbers, tally, novel, reason)
+
+        burst = (cell.short + 10) / (_share(cell, tally) * tally.short + 10)
+        flood = 0.45 * math.log((crowding * lasting**2) ** 2 * burst**3)
+        rate = max(_rate(tally, times[row], learn), 1.0) if len(times) else 1.0
+        haste = 0.65 * math.log(rate) if rate > 1 else 0.0
+        best, other = _against_bar(tally, flood + haste, learn), novelty
+        if best < other:
+            best, other = other, best
+        elif haste > flood:
+            reason.kind, reason.subject, reason.seen = RATE, 0, tally.rate
+            reason.expected = tally.rate / rate
+        else:
+            _blame_flood(records, numbers, tally, reason)
+        rest = math.exp(other - best)
+        if len(weights):
+            other, expected = _weight(records, numbers, tally, weights[row])
+            if other > best:
+                best, other, rest = other, best, rest * math.exp(best - other)
+                reason.kind, reason.subject = WEIGHT, 0
+                reason.seen, reason.expected = weights[row], expected
+            rest += math.exp(other - best)
+        scores[row] = best + math.log(1 + rest)
+
+        tally.total += learn
+        tally.pending += learn
+        for m in range(subjects):
+            # A mode that is always crowded, as the hour is, must be free to learn that it is.
+            trust = max(next_least**3, 0.002) if m == fullest else learn
+            usual[m, 0] += trust * rooms[m, 0]
+            usual[m, 1] += trust * rooms[m, 1]
+            usual[m, 2] += trust
+            record = records[numbers[m]]
+            record.brief += 1
+            record.short += 1
+            record.long += 1
+            record.probation += 1
+            record.short_novel += novel
+            record.long_novel += novel
+            record.total += learn
+            record.recent += learn
+            record.pending += learn
+            record.total_novel += learn * novel
+            record.recent_novel += learn * novel

@@ -1,0 +1,94 @@
+"""The counts behind the scores, in bounded memory."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from thinstream.formats.buffers import TEXT, text_parts, to_numpy
+from thinstream.streams.scores import kernels
+from thinstream.streams.scores.kernels import Keys, Records
+
+MOST_RECORDS = 1 << 20
+_SEGMENT = 1 << 14  # rows; records are dropped only at its multiples, whatever the batches are
+_NONE = np.empty(0)
+
+
+def hash_labels(chunks: Sequence[pa.Array]) -> Keys:
+    """A key for each row's label. As in `Labels`, 7 and "7" are one."""
+    parts = [np.empty(0, np.uint64)]
+    for chunk in filter(len, chunks):
+        if pa.types.is_integer(chunk.type):
+            chunk = chunk.dictionary_encode()
+        coded = pa.types.is_dictionary(chunk.type)
+        values = chunk.dictionary if coded else chunk
+        keys = kernels.hash_texts(*text_parts(values if values.type == TEXT else values.cast(TEXT)))
+        parts.append(keys.take(to_numpy(chunk.indices)) if coded else keys)
+    return np.concatenate(parts)
+
+
+class Scorer:
+    """Scores events whose labels are hashed. The result does not depend on how they are batched."""
+
+    def __init__(self, order: int) -> None:
+        self.tally = np.zeros(1, kernels.TALLY)
+        self.tally["strengths"], self.tally["weight_bar"], self.tally["burst_bar"] = 20, 8, 2
+        self.usual = np.full((order + 1, 3), 100.0)
+        self._hold(np.empty(0, kernels.RECORD))
+
+    @property
+    def records(self) -> Records:
+        return self._records[: self.tally["records"][0]]
+
+    def _hold(self, records: Records, extra: int = 0) -> None:
+        """Keep these records, with room for `extra` more."""
+        size = 1 << (len(records) + extra).bit_length()
+        self._records = np.zeros(size, kernels.RECORD)
+        self._records[: len(records)], self.tally["records"] = records, len(records)
+        self._index = np.full(2 * size, -1, np.int32)
+        kernels.find(self._index, self._records, records["key"].copy(), True)
+
+    def learn(
+        self, labels: Keys, times: Any = None, weights: Any = None
+    ) -> tuple[NDArray[np.float32], Records]:
+        """Score and learn the events with these (order, n) labels. Return scores and reasons."""
+        order, count = labels.shape
+        scores, reasons = np.empty(count, np.float32), np.empty(count, kernels.REASON)
+        start = 0
+        while start < count:
+            done = int(self.tally["rows"][0]) % _SEGMENT
+            if not done and len(self.records) + _SEGMENT * (order + 1) >= MOST_RECORDS:
+                self._drop()
+            part = slice(start, start := min(start + _SEGMENT - done, count))
+            keys = kernels.subject_keys(np.ascontiguousarray(labels[:, part]))
+            if len(self.records) + (most := len(keys) * (order + 1)) > len(self._records):
+                self._hold(self.records, most)
+            numbers = (_NONE if x is None else x[part].astype(float) for x in (times, weights))
+            state = self._index, self._records, self.tally, self.usual
+            kernels.score(*state, keys, *numbers, scores[part], reasons[part])
+        return scores, reasons
+
+    def _drop(self) -> None:
+        """Keep the half of the records that are likeliest to be met again."""
+        records = self.records
+        wait = (self.tally["rows"] - records["last"] + 1) / (records["total"] + 1)
+        self._hold(records[wait < np.median(wait)], MOST_RECORDS // 2 - 1 - len(records) // 2)
+
+    def part(self, labels: Keys) -> Self:
+        """A copy that knows only what bears on these events, at a cost that follows their number."""
+        found = kernels.find(
+            self._index, self._records, kernels.subject_keys(labels).ravel(), False
+        )
+        return self.from_state(self.to_state(np.unique(found[found >= 0])))
+
+    def to_state(self, chosen: Any = slice(None)) -> dict[str, Any]:
+        return {"records": self.records[chosen], "tally": self.tally, "usual": self.usual}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        scorer = cls(len(state["usual"]) - 1)
+        scorer.tally[:], scorer.usual[:] = state["tally"], state["usual"]
+        scorer._hold(state["records"])
+        return scorer
