@@ -5,11 +5,10 @@ different seeds, end to end. It needs about 9 GB in the scratch folder.
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,12 @@ from benchmarks.combustion import snapshots
 from benchmarks.harness import print_table
 
 SIDE, VARIABLES, LONGER = 192, 12, 10
+_WATCH = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def generate(path: Path, seeds: int, steps: int) -> None:
@@ -34,27 +39,28 @@ def generate(path: Path, seeds: int, steps: int) -> None:
     unfinished.rename(path)
 
 
-def measure(*arguments: object) -> tuple[float, float]:
-    """The seconds and the peak resident megabytes of one command."""
+def measure(*arguments: object, ranks: int = 1) -> tuple[float, float]:
+    """The seconds of one command, and the peak resident megabytes of its largest process."""
     command = [sys.executable, "-m", "thinstream", *map(str, arguments)]
-    start = time.perf_counter()
-    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        sys.exit(f"failed: {' '.join(command)}")
-    unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e6
+    if ranks > 1:
+        command = ["mpiexec", "-n", str(ranks), *command, "--mpi"]
+    # A child's peak starts from its parent's, so the command's parent is a small one.
+    took, peak = subprocess.check_output([sys.executable, "-S", "-c", _WATCH, *command]).split()
+    return float(took), int(peak) * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def true_error(original: Path, restored: Path) -> float:
+def true_error(original: Path, restored: Iterable[np.ndarray]) -> float:
     """Relative to the spread. Mapping a snapshot at a time keeps this process small."""
     count = total = squares = error = 0.0
-    for step in range(len(np.load(original, mmap_mode="r"))):
-        x, y = (np.load(path, mmap_mode="r")[step].ravel() for path in (original, restored))
+    for x, y in zip(each_snapshot(original), restored, strict=True):
+        x, difference = x.ravel(), (x - y).ravel()
         count, total, squares = count + x.size, total + x.sum(), squares + x @ x
-        error += (x - y) @ (x - y)
+        error += difference @ difference
     return float(np.sqrt(error / (squares - total**2 / count)))
+
+
+def each_snapshot(path: Path) -> Iterator[np.ndarray]:
+    return (np.load(path, mmap_mode="r")[t] for t in range(len(np.load(path, mmap_mode="r"))))
 
 
 def one_run(source: Path, steps: int, tol: float) -> dict[str, float]:
@@ -66,7 +72,7 @@ def one_run(source: Path, steps: int, tol: float) -> dict[str, float]:
     )
     found["output, MB"] = run.stat().st_size / 1e6
     found["extract, s"], found["extract, peak MB"] = measure("extract", run, "-o", back)
-    found["true error / tolerance"] = true_error(source, back) / tol
+    found["true error / tolerance"] = true_error(source, each_snapshot(back)) / tol
     back.unlink()
     found["one snapshot, s"] = measure("extract", run, "--time", steps // 2, "-o", back)[0]
     back.unlink()

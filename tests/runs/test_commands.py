@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import thinstream as ts
+from thinstream import threads
 from thinstream.algebra import Tucker
 from thinstream.cli.run_demo import demo_field
 from thinstream.formats.fields import staging
@@ -213,3 +214,22 @@ def test_the_demo_measures_its_own_error(tmp_path, capsys):
     demo_field(tmp_path)
     measured = capsys.readouterr().out.splitlines()[-1].rstrip(".").replace(",", "").split()
     assert 0 < float(measured[-1]) <= 1e-2 and 0 < float(measured[-3]) <= 1e-2
+
+
+def test_threads_change_nothing_but_the_speed(waves, command, error, monkeypatch):
+    monkeypatch.setattr(
+        threads, "set_threads", lambda n: monkeypatch.setattr(threads, "_chosen", n)
+    )
+    data = {"u": waves(), "v": waves(seed=1)}
+    data["v"][22] = np.inf
+    for index in range(8):
+        np.savez(f"part{index}.npz", **{k: v[3 * index : 3 * index + 3] for k, v in data.items()})
+    files, restored = sorted(os.listdir()), []
+    for count in (1, 2):
+        flags = ["--tol", "1e-2", "--memory", "12kB", "--threads", count, "-o", f"{count}.thin"]
+        assert "v in snapshot 1 of part7.npz" in command.refused("compress", *files, *flags)
+        command("extract", f"{count}.thin", "--var", "v", "--threads", count, "-o", "back.npy")
+        restored.append(np.load("back.npy"))
+        assert threads.count() == count
+    np.testing.assert_allclose(*restored, atol=1e-5)
+    assert error(data["v"][:22], restored[1]) <= 1e-2

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import thinstream as ts
+from thinstream import runs
 from thinstream.archive import log
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -187,3 +189,40 @@ def test_a_record_that_makes_no_sense_is_reported(path):
     writer.release()
     with pytest.raises(ts.ArchiveError, match="damaged"):
         ts.open(path)
+
+
+@posix
+def test_the_command_on_a_full_disk(path, waves, command, error):
+    """A limit on the size of files makes writing fail for real."""
+    import resource
+
+    data = waves(40)
+    np.save("in.npy", data)
+    arguments = ["compress", "in.npy", "--tol", "1e-3", "--memory", "4kB", "-o", path, "--resume"]
+    command(*arguments[:-2], "whole.thin")
+    Path("back.npy").write_text("precious")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("whole.thin") // 2, limits[1]))
+    try:
+        messages = [command.refused(*arguments), command.refused("extract", path, "-o", "back.npy")]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "run.thin: File too large" in messages[0] and "back.npy: File too large" in messages[1]
+    assert Path("back.npy").read_text() == "precious"
+    assert 10 < command(*arguments)["skipped"] < 30
+    assert error(data, ts.open(path)[...]) <= 1e-3
+
+
+def test_a_writer_that_loses_a_race_leaves_the_winner_alone(path, waves, command, monkeypatch):
+    np.save("in.npy", waves())
+    winners, compressor = [], ts.Compressor
+
+    def overtaken(*arguments, **options):
+        winners.append(compressor(path, 0.1))
+        return compressor(*arguments, **options)
+
+    monkeypatch.setattr(runs, "Compressor", overtaken)
+    assert "another process" in command.refused("compress", "in.npy", "--tol", "0.1", "-o", path)
+    with winners[0] as out:
+        out.append(2.5)
+    assert ts.open(path)[...].tolist() == [2.5]

@@ -54,6 +54,10 @@ class Contents:
     def __len__(self) -> int:
         return self.segments[-1].start + self.segments[-1].steps if self.segments else 0
 
+    def records(self) -> list[Segment]:
+        """The head and the segments."""
+        return [self.head, *self.segments] if self.head else []
+
     @contextmanager
     def checked(self) -> Iterator[None]:
         """Report a record that passed its checksum and still makes no sense."""
@@ -91,6 +95,7 @@ class Contents:
             names = series.keys() | layout.coded.keys()
             require(len(names) == len(series) + len(layout.coded), "a variable twice")
             require(names | head.series.keys() == layout.variables.keys(), "other variables")
+            require(not last or last.series.keys() <= names, "lost a variable")
             self._plan = records.plan(layout, self.blocks, names, record.blobs)
         assert self._plan is not None
         steps = count(note["steps"], 1, records.MOST_STEPS)
@@ -104,9 +109,10 @@ class Contents:
         """The layout's variables, as later segments have widened them or made them vary."""
         found = dict(self.layout.variables)
         with self.checked():
-            for name, kind in {item for s in self.segments for item in s.series.items()}:
-                dtype, axis = np.result_type(found[name].dtype, kind), found[name].time_axis
-                found[name] = replace(found[name], dtype=dtype, time_axis=axis or 0)
+            for name, kind in {item for s in self.records() for item in s.series.items()}:
+                found[name] = replace(found[name], dtype=np.result_type(found[name].dtype, kind))
+            for name in self.segments[-1].series if self.segments else ():
+                found[name] = replace(found[name], time_axis=found[name].time_axis or 0)
         return found
 
     def error(self, part: Part) -> float:
@@ -123,7 +129,7 @@ class Contents:
 
     def verify(self) -> None:
         """Check every checksum in the file."""
-        for segment in [self.head, *self.segments] if self.head else ():
+        for segment in self.records():
             self.verify_record(segment)
 
     def verify_record(self, segment: Segment) -> None:

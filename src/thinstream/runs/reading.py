@@ -171,7 +171,8 @@ class RunVariable:
     def read(self, times: range, box: Box) -> NDArray[Any]:
         """Stored values with time on axis 0. All steps are positive."""
         if self.stored.time_axis is None:
-            return assembling.fixed(self._contents, self.name, box).astype(self.stored.dtype)
+            with self._contents.checked():
+                return assembling.fixed(self._contents, self.name, box).astype(self.stored.dtype)
         shape = (len(times), *box_shape(box, self.stored.shape))
         out = (np.ma.empty if self.stored.masked else np.empty)(shape, self.stored.dtype)
         at = 0
@@ -188,8 +189,9 @@ class RunVariable:
             own = range(
                 times[0] - segment.start, min(times.stop - segment.start, segment.steps), times.step
             )
-            for block in assembling.blocks(self._contents, self.name, segment, own, box):
-                yield block.astype(self.stored.dtype, copy=False)
+            with self._contents.checked():
+                for block in assembling.blocks(self._contents, self.name, segment, own, box):
+                    yield block.astype(self.stored.dtype, copy=False)
             times = times[len(own) :]
 
 

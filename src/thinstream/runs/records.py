@@ -150,6 +150,7 @@ def parse_head(note: Mapping[str, Any]) -> tuple[Settings, Layout, Kinds]:
         variables[name] = Variable(
             tuple(dims), shape, dtype, axis, exact.attrs_from_json(attrs), masked
         )
+        conventions.packing(variables[name])  # these refuse attributes that make no sense
         conventions.decoded(variables[name])
         if role == "coded":
             require(dtype.kind in "fiu" and dtype.isnative and dtype.itemsize <= 8, "a bad type")

@@ -39,7 +39,7 @@ def _variable(run: "Run", name: str) -> dict[str, Any]:
     contents, variable = run.contents, run.variables[name]
     original = math.prod(variable.shape) * variable.stored.dtype.itemsize
     sizes = Counter[int]()
-    for record in [contents.head, *contents.segments] if contents.head else ():
+    for record in contents.records():
         for tile in record.plan.get(name, ()):
             sizes[tile.part] += record.record.blob(tile.blob).length
     size = sizes.total()

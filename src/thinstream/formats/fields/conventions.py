@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thinstream.errors import InputError
 from thinstream.formats.fields.layout import Variable
 
 FILLS = ("_FillValue", "missing_value")
@@ -42,7 +43,10 @@ def fill_values(variable: Variable) -> list[Any]:
 def packing(variable: Variable) -> tuple[float, float]:
     """The scale and offset that turn a stored number into the quantity it stands for."""
     scale, offset = (np.ravel(variable.attrs.get(key, [])) for key in PACKING)
-    return float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
+    try:
+        return float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
+    except (ValueError, TypeError, OverflowError):
+        raise InputError(f"scale_factor {scale} and add_offset {offset} must be numbers") from None
 
 
 def decoded(variable: Variable) -> Variable:
