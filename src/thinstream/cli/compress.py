@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -68,7 +67,7 @@ def compress(
 ) -> None:
     """Compress a simulation's output so that every variable meets a stated error."""
     began = time.perf_counter()
-    with _ranks(mpi, share_cores=threads is None) as ranks:
+    with _ranks(mpi) as ranks:
         from thinstream import runs
         from thinstream.formats.fields.joining import open_fields
 
@@ -103,10 +102,10 @@ def compress(
 
 
 @contextmanager
-def _ranks(mpi: bool, share_cores: bool) -> Iterator["Ranks"]:
+def _ranks(mpi: bool) -> Iterator["Ranks"]:
     """Errors are raised on all ranks, and rank 0 alone reports them."""
     launched = max(int(os.environ.get(name, "1")) for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
-    comm = _world(share_cores) if mpi else None
+    comm = _world() if mpi else None
     from thinstream.runs.ranks import Ranks
 
     ranks = Ranks(comm)
@@ -122,7 +121,7 @@ def _ranks(mpi: bool, share_cores: bool) -> Iterator["Ranks"]:
         ranks.free()
 
 
-def _world(share_cores: bool) -> Any:
+def _world() -> Any:
     from thinstream import threads
 
     try:
@@ -131,11 +130,7 @@ def _world(share_cores: bool) -> Any:
         raise InputError(
             "--mpi needs mpi4py and an MPI library: pip install mpi4py mpich"
         ) from None
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
-    host = MPI.Get_processor_name()
-    sharing = sum(h == host and bool(c & cores) for h, c in MPI.COMM_WORLD.allgather((host, cores)))
-    if share_cores:
-        threads.set_threads(max(1, min(threads.count(), len(cores) // sharing)))
+    threads.set_threads(threads.count())  # or BLAS would take every core on each rank
     return MPI.COMM_WORLD
 
 

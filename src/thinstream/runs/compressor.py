@@ -15,7 +15,7 @@ from thinstream.algebra.arrays import to_host
 from thinstream.archive import log
 from thinstream.compression import SEGMENT_MEMORY
 from thinstream.errors import InputError
-from thinstream.formats.fields.layout import Fields
+from thinstream.formats.fields.layout import TIME, Fields
 from thinstream.formats.fields.overlap import ahead
 from thinstream.runs import feeding, options, placing, snapshots
 from thinstream.runs.ranks import Ranks
@@ -48,6 +48,7 @@ class Compressor:
     """
 
     _file: RunFile | None = None
+    _usual: tuple[object, list[Any], feeding.Batch] | None = None
 
     def __init__(
         self,
@@ -100,8 +101,19 @@ class Compressor:
         An xarray object with a time dimension adds all its snapshots.
         """
         file, ranks = self._called("append"), self._ranks
+        time_dim = file.layout.time_dim if file.layout else self._time_dim
+        # Checking a small snapshot takes longer than storing it, so one like the last skips that.
+        plain = (
+            snapshots.small_and_plain(snapshot, time, time_dim or TIME) if ranks.size < 2 else {}
+        )
+        kind = [time is None, *((name, a.shape, a.dtype) for name, a in plain.items())]
+        if self._usual is not None and self._usual[:2] == (file.open, kind):
+            usual = self._usual[2]
+            values = {name: usual.match.convert(name, array) for name, array in plain.items()}
+            with file.adding():
+                file.take(usual._replace(values=values), [], from_file=False)
+            return
         with ranks.agreeing(2) as lengths:
-            time_dim = file.layout.time_dim if file.layout else self._time_dim
             fields = snapshots.as_fields(snapshot, time, time_dim)
             lengths[:] = fields.length, fields.length**2
         if int(lengths[0]) ** 2 != ranks.size * int(lengths[1]):
@@ -114,7 +126,8 @@ class Compressor:
                 place = (ranks, fields, self._split_axis, self._offset)
                 file.begin(fields, placing.of_snapshots(*place) if shared else None)
             assert file.layout is not None
-            self._take(file, feeding.batches(file.layout, file.placement, [(fields, 0)]), None)
+            last = self._take(file, feeding.batches(file.layout, file.placement, [(fields, 0)]))
+        self._usual = (file.open, kind, last) if plain and last else None
 
     def add_files(
         self, inputs: Sequence[Fields], progress: Callable[[int], None] = lambda _: None
@@ -138,23 +151,26 @@ class Compressor:
         return held
 
     def _take(
-        self, file: RunFile, batches: Iterator[feeding.Batch], progress: Callable[[], None] | None
-    ) -> None:
-        """Snapshots that come with `progress` are from files, and are noted for a later resume."""
+        self,
+        file: RunFile,
+        batches: Iterator[feeding.Batch],
+        progress: Callable[[], None] | None = None,
+    ) -> feeding.Batch | None:
+        """Returns the last batch. Those with `progress` are from files, and noted for a resume."""
         assert file.layout is not None
-        names = list(file.layout.variables)
+        names, last = list(file.layout.variables), None
         while True:
             with self._ranks.agreeing(2 * len(names)) as votes:
                 if (batch := next(batches, None)) is not None:
                     votes[:] = [vote for name in names for vote in _votes(file, batch, name)]
             if batch is None:
-                return
+                return last
             for index in np.flatnonzero(votes[1::2]):
                 raise InputError(
                     f"the ranks give different values for the same cells of {names[index]}"
                 )
             changed = [names[index] for index in np.flatnonzero(votes[::2])]
-            file.take(batch, changed, from_file=progress is not None)
+            file.take(last := batch, changed, from_file=progress is not None)
             if progress is not None:
                 progress()
 
@@ -167,7 +183,7 @@ class Compressor:
 
     def truncate(self, step: int) -> None:
         """Keep the first `step` snapshots, for a simulation that restarts from a checkpoint."""
-        file = self._called(f"truncate({step})")
+        file, self._usual = self._called(f"truncate({step})"), None
         with self._ranks.agreeing():
             step = whole_number("step", step, low=0, high=len(self))
         file.truncate(step)
@@ -229,7 +245,7 @@ class Compressor:
             self._length = len(self._file)
             self._file.release()
             self._ranks.free()
-        self._file = None
+        self._file = self._usual = None
         _OPEN.pop(self, None)
 
     def __enter__(self) -> Self:

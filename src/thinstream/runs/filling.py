@@ -105,8 +105,8 @@ class OpenSegment:
                 taken += stride
                 self._series_bytes += stride * row
                 with self._ranks.agreeing(1) as full:
-                    full += sum(encoder.is_full() for encoder in self._encoders.values())
-                    full += self._series_bytes > _EXACT_SHARE * self._memory / self._ranks.size
+                    crowded = self._series_bytes > _EXACT_SHARE * self._memory / self._ranks.size
+                    full[0] = crowded + sum(coder.is_full() for coder in self._encoders.values())
                 self.full = bool(full[0]) or self.steps + taken >= self.longest
         except InputError:
             self._keep(series, steps[:taken])

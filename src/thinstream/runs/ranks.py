@@ -9,7 +9,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -54,16 +54,17 @@ class Ranks:
             result = job() if self.rank == 0 else None
         return result if self.comm is None else self.comm.bcast(result)  # type: ignore[return-value]
 
-    @contextmanager
-    def agreeing(self, votes: int = 0) -> Iterator[NDArray[np.int64]]:
+    def agreeing(self, votes: int = 0) -> AbstractContextManager[NDArray[np.int64]]:
         """Yield zeros, which are summed over the ranks after the block; an error is raised on all.
 
         That takes one reduction. The block itself must not communicate.
         """
-        ballot = np.zeros(1 + votes, np.int64)
         if self.comm is None:
-            yield ballot[1:]
-            return
+            return nullcontext(np.zeros(votes, np.int64))
+        return self._voting(np.zeros(1 + votes, np.int64))
+
+    @contextmanager
+    def _voting(self, ballot: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
         failure = None
         try:
             yield ballot[1:]
