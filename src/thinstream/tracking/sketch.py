@@ -23,7 +23,7 @@ _BUCKETS = sum((WIDTH - 1) << (_BITS * row) for row in range(ROWS))
 _CHUNK = 1 << 20  # complex numbers held at once
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def scramble(key: int) -> int:
     """60 well-mixed bits: the finaliser of SplitMix64."""
     bits = np.uint64(key) + np.uint64(0x9E3779B97F4A7C15)
@@ -32,14 +32,14 @@ def scramble(key: int) -> int:
     return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(4))  # type: ignore[return-value]
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _join(code: int, number: int, mode: int) -> int:
     """Add an id's buckets to those of `code`, and multiply the signs."""
     other = scramble(number * 64 + mode)
     return (((code & _BUCKETS) + (other & _BUCKETS)) & _BUCKETS) | ((code ^ other) & ~_BUCKETS)
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def cell_code(coords: Array, event: int) -> int:
     """The buckets and signs of the cell `coords[event]`."""
     code = 0
@@ -48,7 +48,7 @@ def cell_code(coords: Array, event: int) -> int:
     return code
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def deposit(counters: Array, code: int, value: float) -> None:
     for row in range(ROWS):
         bits = code >> (_BITS * row)

@@ -17,13 +17,13 @@ from thinstream.algebra.arrays import Array
 from thinstream.compiling import kernel
 from thinstream.tracking.layout import MAX_ID, MAX_ORDER
 from thinstream.tracking.rules import layout as at
-from thinstream.tracking.rules.squares import add_row, clear, combine, copy, dot
+from thinstream.tracking.rules.squares import add_row, clear, combine, dot, set_row
 from thinstream.tracking.sketch import scramble
 
 _STRETCH = 900.0  # the squared factor by which R or its inverse may magnify rounding
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def place_of(table: Array, key: int) -> int:
     """Where `key` is, or belongs. An empty place has the slot -1."""
     mask = len(table) - 1
@@ -33,7 +33,7 @@ def place_of(table: Array, key: int) -> int:
     return place
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def enter(table: Array, key: int, slot: int) -> None:
     place = place_of(table, key)
     table[place, 0], table[place, 1] = key, slot
@@ -45,7 +45,7 @@ def index_slots(table: Array, slots: Array, count: int) -> None:
         enter(table, slots[slot, 0], slot)
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def factor_row(
     out: Array, row: Array, epoch: int, modes: Array, mode: int, turns: Array, frame: Array
 ) -> None:
@@ -66,33 +66,34 @@ def factor_rows(
     for slot in range(count):
         if slots[slot, 0] % MAX_ORDER == mode:
             factor_row(vectors, rows[slot], slots[slot, 1], modes, mode, turns, frame)
-            copy(out[slot], vectors[0], rows.shape[1])
+            for column in range(rows.shape[1]):
+                out[slot, column] = vectors[0, column]
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def restart(frame: Array, rank: int, live: int) -> None:
     """R = I."""
     for row in range(2 * rank):
-        clear(frame[row])
+        clear(frame, row)
     for row in range(live):
         frame[row, row] = frame[rank + row, row] = 1.0
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def extend(frame: Array, rank: int, ids: Array, last: int, width: int, rho: float) -> None:
     """Equations 2.5 and 2.6: append p / rho to U, where p = x - U U'x and x is a unit vector.
 
     `ids` are those of the events in hand, and x is at the one numbered `last`. O(k^2).
     """
-    m = frame[2 * rank + last]
+    m = 2 * rank + last
     for row in range(rank):
-        frame[row, width] = -dot(frame[row], m, width) / rho
+        frame[row, width] = -dot(frame, row, frame, m) / rho
     for event in range(last + 1):
         row = 2 * rank + event
-        frame[row, width] = rho if ids[event] == ids[last] else -dot(frame[row], m, width) / rho
+        frame[row, width] = rho if ids[event] == ids[last] else -dot(frame, row, frame, m) / rho
 
 
-@kernel()
+@kernel(inner=True)
 def narrow(frame: Array, rank: int, modes: Array, mode: int, vectors: Array) -> bool:
     """Drop the columns that are not kept, updating R's inverse by Sherman-Morrison. O(k^2) each.
 
@@ -102,7 +103,7 @@ def narrow(frame: Array, rank: int, modes: Array, mode: int, vectors: Array) -> 
     sound = kept == live
     for column in range(kept, modes[mode, at.WIDTH]):
         pivot = 1.0
-        clear(vectors[0])
+        clear(vectors, 0)
         for row in range(live):
             pivot -= frame[row, column] * frame[rank + row, column]
             add_row(vectors, 0, frame[row, column], frame, rank + row)
@@ -112,15 +113,14 @@ def narrow(frame: Array, rank: int, modes: Array, mode: int, vectors: Array) -> 
         for row in range(len(frame)):
             frame[row, column] = 0.0
     modes[mode, at.LIVE] = modes[mode, at.WIDTH] = kept
-    flat, half = frame.reshape(-1), rank * frame.shape[1]
-    return (
-        sound
-        and dot(flat, flat, half) < 4 * live + 12
-        and dot(flat[half:], flat[half:], half) < live + _STRETCH
-    )
+    grown = shrunk = 0.0
+    for row in range(live):
+        grown += dot(frame, row, frame, row)
+        shrunk += dot(frame, rank + row, frame, rank + row)
+    return sound and grown < 4 * live + 12 and shrunk < live + _STRETCH
 
 
-@kernel()
+@kernel(inner=True)
 def fold(
     mode: int, count: int, modes: Array, slots: Array, rows: Array, turns: Array, frame: Array,
     vectors: Array,
@@ -135,7 +135,7 @@ def fold(
     restart(frame, rows.shape[1], modes[mode, at.LIVE])
 
 
-@kernel()
+@kernel(inner=True)
 def close_epoch(
     mode: int, count: int, modes: Array, slots: Array, rows: Array, turns: Array, frame: Array,
     vectors: Array,
@@ -147,9 +147,11 @@ def close_epoch(
         turn, stretch = turns[mode, epoch], 0.0
         for row in range(rank):
             if epoch < current:
-                combine(vectors, 0, turn[row], frame, rank)
-            copy(turn[row], vectors[0] if epoch < current else frame[row], frame.shape[1])
-            stretch += dot(turn[row], turn[row], rank)
+                set_row(vectors, 0, 1.0, turn, row)
+                combine(turn, row, vectors[0], frame, rank)
+            else:
+                set_row(turn, row, 1.0, frame, row)
+            stretch += dot(turn, row, turn, row)
         sound = sound and stretch < rank + _STRETCH
     modes[mode, at.EPOCH] += 1
     restart(frame, rank, modes[mode, at.LIVE])
@@ -158,16 +160,16 @@ def close_epoch(
     return sound
 
 
-@kernel()
+@kernel(inner=True)
 def store(
-    key: int, wanted: Array, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
+    key: int, wanted: int, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
     turns: Array, frame: Array, vectors: Array,
 ) -> bool:  # fmt: skip
-    """Make `wanted` the row of U for `key`; False if it needs none. O(k^2)."""
+    """Make `frame[wanted]` the row of U for `key`; False if it needs none. O(k^2)."""
     rank, mode = rows.shape[1], key % MAX_ORDER
     slot = table[place_of(table, key), 1]
     if slot < 0:
-        if dot(wanted, wanted, rank) == 0:
+        if dot(frame, wanted, frame, wanted) == 0:
             return False
         slot = tally.slots
         tally.slots += 1
@@ -178,13 +180,12 @@ def store(
     if slots[slot, 1] != modes[mode, at.EPOCH]:
         slots[slot, 1] = modes[mode, at.EPOCH]
         for column in range(rank):
-            row[column] = dot(wanted, frame[rank + column], rank)
+            row[column] = dot(frame, wanted, frame, rank + column)
     # As a correction, so that the inverse's own rounding hardly counts.
     combine(vectors, 0, row, frame, rank)
+    add_row(vectors, 0, -1.0, frame, wanted)
     for column in range(rank):
-        vectors[0, column] = wanted[column] - vectors[0, column]
-    for column in range(rank):
-        row[column] += dot(vectors[0], frame[rank + column], rank)
+        row[column] -= dot(vectors, 0, frame, rank + column)
     return True
 
 
@@ -192,7 +193,7 @@ def epochs_for(slots: int, rank: int) -> int:
     return math.isqrt(slots // rank) + 2
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def exponent(tally: Any, time: float) -> float:
     """log2 of the factor by which a value at `time` is stored."""
     return tally.shift + (time - tally.origin) * tally.rate if tally.rate else tally.shift
@@ -200,11 +201,11 @@ def exponent(tally: Any, time: float) -> float:
 
 @kernel()
 def evaluate(
-    coords: Array, out: Array, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
+    coords: Array, out: Array, tallies: Array, modes: Array, table: Array, slots: Array, rows: Array,
     turns: Array, frames: Array, cores: Array,
 ) -> bool:  # fmt: skip
     """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
-    order = len(modes)
+    order, tally = len(modes), tallies[0]
     if coords.shape[1] != order:
         return False
     unit = 2.0 ** min(-exponent(tally, tally.now), 1000.0)

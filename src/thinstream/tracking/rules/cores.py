@@ -11,12 +11,12 @@ from thinstream.algebra.arrays import Array
 from thinstream.compiling import kernel
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules import squares
-from thinstream.tracking.rules.squares import add_row, clear, copy, dot
+from thinstream.tracking.rules.squares import add_row, clear, combine, dot, set_row
 
 _u = np.uint64  # an unsigned index needs no check for counting from the end
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def outer(out: Array, modes: Array, vectors: Array, row: int) -> None:
     """The outer product of `vectors[mode, row]` over the modes, in the core's layout."""
     out[0] = 1.0
@@ -28,7 +28,7 @@ def outer(out: Array, modes: Array, vectors: Array, row: int) -> None:
                 out[_u(index * span + column)] = factor * vector[_u(column)]
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def clip(core: Array, modes: Array, mode: int) -> None:
     """Zero the indices of `mode` that are not kept."""
     span, after = modes[mode, at.SPAN], modes[mode, at.AFTER]
@@ -38,25 +38,30 @@ def clip(core: Array, modes: Array, mode: int) -> None:
             core[_u(start + index)] = 0.0
 
 
-@kernel()
-def gram(core: Array, modes: Array, mode: int, size: int, unfolded: Array, out: Array) -> None:
-    """out = M M', where M is the first `size` rows of the core's unfolding along `mode`."""
-    before, span, after = modes[mode, at.BEFORE], modes[mode, at.SPAN], modes[mode, at.AFTER]
-    width = out.shape[1]
+@kernel(inner=True)
+def gram(core: Array, modes: Array, mode: int, size: int, work: Array) -> None:
+    """work[GRAM] = M M', where M is the first `size` rows of the core's unfolding along `mode`."""
+    span, after = modes[mode, at.SPAN], modes[mode, at.AFTER]
+    out, fibres, sums = work[at.GRAM], work[1], work[2]
     for row in range(size):
-        clear(out[row])
-    fibre = unfolded[:width].reshape(1, width)
-    clear(fibre[0])
-    for block in range(before):
+        clear(out, row)
+    count = 0
+    for block in range(modes[mode, at.BEFORE]):
         for offset in range(after):
-            start = block * span * after + offset
+            clear(fibres, count)
             for row in range(size):
-                fibre[0, _u(row)] = core[_u(start + row * after)]
-            for row in range(size):
-                add_row(out, row, fibre[0, _u(row)], fibre, 0)
+                fibres[count, row] = core[_u((block * span + row) * after + offset)]
+            count += 1
+            if count == len(fibres) or (
+                block + 1 == modes[mode, at.BEFORE] and offset + 1 == after
+            ):
+                for row in range(size):
+                    combine(sums, row, fibres[:, row], fibres, count)
+                    add_row(out, row, 1.0, sums, row)
+                count = 0
 
 
-@kernel(reorder=True)
+@kernel(reorder=True, inner=True)
 def reflect(core: Array, modes: Array, mode: int, frame: Array, vectors: Array, size: int) -> None:
     """Rotate `mode` by I - h h', where h is `vectors[0]`."""
     span, after, h = modes[mode, at.SPAN], modes[mode, at.AFTER], vectors[0]
@@ -68,10 +73,10 @@ def reflect(core: Array, modes: Array, mode: int, frame: Array, vectors: Array, 
             for row in range(size):
                 core[_u(start + row * after)] -= along * h[_u(row)]
     for row in range(len(frame)):
-        add_row(frame, row, -dot(frame[row], h, size), vectors, 0)
+        add_row(frame, row, -dot(frame, row, vectors, 0), vectors, 0)
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def mix(
     core: Array, modes: Array, mode: int, first: int, second: int, matrix: tuple[float, ...]
 ) -> None:
@@ -85,19 +90,18 @@ def mix(
             core[_u(one + offset)] = matrix[0] * left + matrix[1] * right
 
 
-@kernel()
+@kernel(inner=True)
 def split(cores: Array, modes: Array) -> float:
     """Put the kept part of the core in SPARE and the rest in DISCARD, whose square is returned."""
-    size = cores.shape[1]
-    copy(cores[at.SPARE], cores[at.CORE], size)
+    set_row(cores, at.SPARE, 1.0, cores, at.CORE)
     for mode in range(len(modes)):
         clip(cores[at.SPARE], modes, mode)
-    for index in range(size):
-        cores[at.DISCARD, index] = cores[at.CORE, index] - cores[at.SPARE, index]
-    return dot(cores[at.DISCARD], cores[at.DISCARD], size)
+    set_row(cores, at.DISCARD, 1.0, cores, at.CORE)
+    add_row(cores, at.DISCARD, -1.0, cores, at.SPARE)
+    return dot(cores, at.DISCARD, cores, at.DISCARD)
 
 
-@kernel()
+@kernel(inner=True)
 def align(cores: Array, modes: Array, mode: int, frame: Array, work: Array, loose: float) -> None:
     """Turn `mode` to its singular vectors, leaving pairs whose angle is below about `loose`.
 
@@ -105,7 +109,7 @@ def align(cores: Array, modes: Array, mode: int, frame: Array, work: Array, loos
     `work[PER_MODE, mode]`. O(rank x core) a sweep of Jacobi rotations.
     """
     core, size, matrix = cores[at.CORE], modes[mode, at.LIVE], work[at.GRAM]
-    gram(core, modes, mode, size, cores[at.UNFOLDED], matrix)
+    gram(core, modes, mode, size, work)
     noise = (1e-30 * squares.trace(matrix, size)) ** 2
     for _ in range(30):
         settled = True
@@ -129,7 +133,7 @@ def align(cores: Array, modes: Array, mode: int, frame: Array, work: Array, loos
         work[at.PER_MODE, mode, index] = abs(matrix[index, index])
 
 
-@kernel()
+@kernel(inner=True)
 def steady(cores: Array, modes: Array, frames: Array, work: Array) -> float:
     """Keep the axes near the singular vectors, which fixes the signs that a reader gets.
 

@@ -7,7 +7,7 @@ With k the largest rank and w the padded width k + group:
     rows    (slots, k)         U0, for all modes
     turns   (order, epochs, k, w)
     frames  (order, 2 k + group, w)
-    cores   (4, core)          flat, with room for rank + group indices in each mode
+    cores   (3, core)          flat, with room for rank + group indices in each mode
     work    (6, w, w)
 
 `bases` explains turns and frames. Values are stored inflated by `2 ** exponent(t)`, which makes
@@ -73,7 +73,6 @@ EPOCH = 9
 CORE = 0
 DISCARD = 1
 SPARE = 2
-UNFOLDED = 3
 
 # Matrices of `work`; 1 and 2 are scratch
 GRAM = 0

@@ -15,10 +15,10 @@ from thinstream.tracking.layout import MAX_ORDER
 from thinstream.tracking.rules import bases
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules.cores import align, mix
-from thinstream.tracking.rules.squares import add_row, clear, copy, dot
+from thinstream.tracking.rules.squares import add_row, clear, dot
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _select(values: Array, count: int, wanted: int) -> float:
     """Quickselect: move the `wanted` largest of `values[:count]` to the front; return the least."""
     low, high = 0, count - 1
@@ -41,7 +41,7 @@ def _select(values: Array, count: int, wanted: int) -> float:
     return values[wanted - 1]
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _keep_largest(
     rows: Array, members: Array, column: int, keep: int, cuts: Array, sizes: Array
 ) -> float:
@@ -71,7 +71,7 @@ def _keep_largest(
     return dropped
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _remove(slot: int, tally: Any, modes: Array, table: Array, slots: Array, rows: Array) -> None:
     """Free a slot. The last slot takes its number, and later keys close the gap in the table."""
     mask = len(table) - 1
@@ -85,12 +85,13 @@ def _remove(slot: int, tally: Any, modes: Array, table: Array, slots: Array, row
     modes[slots[slot, 0] % MAX_ORDER, at.COUNT] -= 1
     tally.slots -= 1
     if slot < tally.slots:
-        copy(slots[slot], slots[tally.slots], 2)
-        copy(rows[slot], rows[tally.slots], rows.shape[1])
+        slots[slot, 0], slots[slot, 1] = slots[tally.slots, 0], slots[tally.slots, 1]
+        for column in range(rows.shape[1]):
+            rows[slot, column] = rows[tally.slots, column]
         bases.enter(table, slots[slot, 0], slot)
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _whiten(gram: Array, core: Array, modes: Array, mode: int, frame: Array, rank: int) -> bool:
     """With W'W = T'T, set R to the inverse of T and multiply the core by T.
 
@@ -120,11 +121,11 @@ def _whiten(gram: Array, core: Array, modes: Array, mode: int, frame: Array, ran
 
 @kernel()
 def sparsify(
-    tally: Any, modes: Array, table: Array, slots: Array, rows: Array, turns: Array, frames: Array,
+    tallies: Array, modes: Array, table: Array, slots: Array, rows: Array, turns: Array, frames: Array,
     cores: Array, work: Array,
 ) -> bool:  # fmt: skip
     """Sparsify the singular vectors; False if the factors then need a repair. O(k^3 log n)."""
-    order, rank, size = len(modes), rows.shape[1], 2
+    tally, order, rank, size = tallies[0], len(modes), rows.shape[1], 2
     for mode in range(order):
         align(cores, modes, mode, frames[mode], work, 0.0)
         size = max(size, modes[mode, at.SIZE])
@@ -142,16 +143,17 @@ def sparsify(
         for column in range(live):
             dropped = _keep_largest(rows, members, column, keep, work[at.CUTS, mode], sizes)
             lost += dropped * energies[column]
-            clear(gram[column])
+            clear(gram, column)
         if lost:
             tally.discarded += gain * math.sqrt(lost)
             tally.diffuse += gain * math.sqrt(lost)
             tally.orthogonal = False
-        clear(vectors[0])
+        clear(vectors, 0)
         for index in range(count - 1, -1, -1):
             slot = np.int64(members[index])
-            copy(vectors[0], rows[slot], rank)
-            if dot(vectors[0], vectors[0], rank) == 0:
+            for column in range(rank):
+                vectors[0, column] = rows[slot, column]
+            if dot(vectors, 0, vectors, 0) == 0:
                 _remove(slot, tally, modes, table, slots, rows)
             for column in range(live):
                 add_row(gram, column, vectors[0, column], vectors, 0)

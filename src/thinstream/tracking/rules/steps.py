@@ -13,17 +13,33 @@ from thinstream.tracking.layout import MAX_ID, MAX_LEVEL, MAX_ORDER, MAX_VALUE
 from thinstream.tracking.rules import bases, squares
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules.cores import clip, gram, mix, outer, reflect, split, steady
-from thinstream.tracking.rules.squares import clear, copy, dot
+from thinstream.tracking.rules.squares import add_row, clear, dot, set_row
 from thinstream.tracking.sketch import cell_code, deposit, scramble
 
-RIDGE = 1e-14  # of ||K||^2, which keeps the classical equations finite where S is singular
+SINGULAR = 1e-6  # a singular value this small, relative to the update, counts as zero
 NO_OVERLAP = 1e-12  # a K-step this small, relative to the update, is rounding
 _IN_SPAN = 1e-13  # rho^2 = 1 - m'm has cancelled to noise below this
 
 
-@kernel()
+@kernel(inner=True)
+def _has_tangent_space(weight: float, modes: Array, cores: Array, work: Array) -> bool:
+    """Whether the model has full rank at the scale of `weight`, as Koch and Lubich assume."""
+    for mode in range(len(modes)):
+        live, others = modes[mode, at.LIVE], 1.0
+        for other in range(len(modes)):
+            others *= modes[other, at.SIZE] if other != mode else 1
+        if live < min(modes[mode, at.RANK], modes[mode, at.SIZE], others):
+            return False
+        gram(cores[at.CORE], modes, mode, live, work)
+        for index in range(live):
+            if work[at.GRAM, index, index] <= (SINGULAR * weight) ** 2:
+                return False
+    return True
+
+
+@kernel(inner=True)
 def _project(
-    coords: Array, event: int, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
+    method: int, coords: Array, event: int, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
     turns: Array, frames: Array, vectors: Array,
 ) -> float:  # fmt: skip
     """Equations 2.5 and 2.6: [U x] = Q R in each mode, leaving R's last column in the frame.
@@ -35,17 +51,17 @@ def _project(
     weight, overlaps = abs(vectors[at.WEIGHTS, event]), vectors[at.OVERLAPS]
     complete = 0  # a bit for each mode whose factor is square and has this id
     for mode in range(order):
-        frame, m = frames[mode], frames[mode, 2 * rank + event]
+        frame, m = frames[mode], 2 * rank + event
         slot = table[bases.place_of(table, coords[event, mode] * MAX_ORDER + mode), 1]
-        clear(m)
+        clear(frame, m)
         if slot >= 0:
             bases.factor_row(vectors, rows[slot], slots[slot, 1], modes, mode, turns, frame)
-            copy(m, vectors[0], len(m))
+            set_row(frame, m, 1.0, vectors, 0)
             complete |= (modes[mode, at.COUNT] == modes[mode, at.LIVE]) << mode
         for earlier in range(event):
             if coords[earlier, mode] == coords[event, mode]:
-                copy(m, frame[2 * rank + earlier], len(m))
-        overlaps[mode] = dot(m, m, len(m))
+                set_row(frame, m, 1.0, frame, 2 * rank + earlier)
+        overlaps[mode] = dot(frame, m, frame, m)
     caught = 1.0
     for mode in range(order):
         rho2 = 1 - overlaps[mode]
@@ -55,10 +71,8 @@ def _project(
         if rho2 < _IN_SPAN:
             continue
         k_step = 1.0
-        if tally.method == at.BUG and modes[mode, at.LIVE] == modes[mode, at.RANK]:
-            for other in range(order):
-                if other != mode and modes[other, at.LIVE] == modes[other, at.RANK]:
-                    k_step *= overlaps[other]
+        for other in range(order if method == at.BUG else 0):
+            k_step *= overlaps[other] if other != mode else 1.0
         if k_step < NO_OVERLAP**2:
             caught *= overlaps[mode]
         else:
@@ -68,15 +82,14 @@ def _project(
     return 1 - caught
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _form_k(weight: float, row: int, modes: Array, frames: Array, cores: Array) -> None:
     """Equations 2.8 and 3.17: K is the padded core plus the event, in the extended bases."""
     outer(cores[at.SPARE], modes, frames, row)
-    for index in range(cores.shape[1]):
-        cores[at.CORE, index] += weight * cores[at.SPARE, index]
+    add_row(cores, at.CORE, weight, cores, at.SPARE)
 
 
-@kernel()
+@kernel(inner=True)
 def _truncate(modes: Array, frames: Array, cores: Array, work: Array, norm2: float) -> float:
     """Equations 2.9 and 3.18: rotate K so that its best truncation is its leading block.
 
@@ -87,13 +100,13 @@ def _truncate(modes: Array, frames: Array, cores: Array, work: Array, norm2: flo
     for sweep in range(50):
         for mode in range(order):
             for size in range(modes[mode, at.WIDTH], modes[mode, at.KEPT], -1):
-                copy(cores[at.SPARE], cores[at.CORE], cores.shape[1])
+                set_row(cores, at.SPARE, 1.0, cores, at.CORE)
                 for other in range(order if sweep else mode):
                     if other != mode:
                         clip(cores[at.SPARE], modes, other)
-                gram(cores[at.SPARE], modes, mode, size, cores[at.UNFOLDED], work[at.GRAM])
+                gram(cores[at.SPARE], modes, mode, size, work)
                 squares.weakest(work[at.GRAM], size, work[1], vectors)
-                squares.householder(vectors[0], size)
+                squares.householder(vectors, size)
                 reflect(cores[at.CORE], modes, mode, frames[mode], vectors, size)
         lost2 = split(cores, modes)
         if order == 2 or lost2 <= 1e-28 * norm2 or lost2 > before * (1 - 1e-10):
@@ -102,39 +115,43 @@ def _truncate(modes: Array, frames: Array, cores: Array, work: Array, norm2: flo
     return lost2
 
 
-@kernel()
-def _euler_step(weight: float, row: int, modes: Array, frames: Array, cores: Array, work: Array) -> None:
+@kernel(inner=True)
+def _euler_step(
+    weight: float, row: int, modes: Array, frames: Array, cores: Array, work: Array
+) -> None:
     """Koch and Lubich: dS = dA x U', and dU = (I - U U') [dA x the other U'] pinv(S) in each mode.
 
     Replaces K with (S + dS) x (U + dU), and leaves the difference in DISCARD. Here dU = p z'.
     """
-    core, old, whole = cores[at.CORE], cores[at.SPARE], cores[at.DISCARD]
-    ridge, matrix = RIDGE * dot(core, core, len(core)) + 1e-300, work[at.GRAM]
-    copy(whole, core, len(core))
+    core, matrix = cores[at.CORE], work[at.GRAM]
+    scale = 1 / (2 * (dot(cores, at.CORE, cores, at.CORE) + weight * weight))
     for mode in range(len(modes)):
         kept = modes[mode, at.KEPT]
         if modes[mode, at.WIDTH] > kept:
             # With S beside the last slice of K, one Gram matrix holds both S S' and dA S'.
-            outer(old, modes, frames, row)
-            for index in range(len(core)):
-                inside = index // modes[mode, at.AFTER] % modes[mode, at.SPAN] < kept
-                old[index] = whole[index] - weight * old[index] * inside
+            rho, frames[mode, row, kept] = frames[mode, row, kept], 0.0
+            outer(cores[at.SPARE], modes, frames, row)
+            frames[mode, row, kept] = rho
+            set_row(cores, at.SPARE, -weight, cores, at.SPARE)
+            add_row(cores, at.SPARE, 1.0, cores, at.CORE)
             for other in range(len(modes)):
                 if other != mode:
-                    clip(old, modes, other)
-            gram(old, modes, mode, kept + 1, cores[at.UNFOLDED], matrix)
-            squares.invert(matrix, kept, ridge)
+                    clip(cores[at.SPARE], modes, other)
+            gram(cores[at.SPARE], modes, mode, kept + 1, work)
+            squares.invert(matrix, kept, scale, 1e-60)
             squares.combine(work[at.PER_MODE], mode, matrix[kept], matrix, kept)
-            clip(core, modes, mode)
+    set_row(cores, at.DISCARD, 1.0, cores, at.CORE)
+    for mode in range(len(modes)):
+        clip(core, modes, mode)
     for mode in range(len(modes)):
         kept = modes[mode, at.KEPT]
         for index in range(kept if modes[mode, at.WIDTH] > kept else 0):
-            mix(core, modes, mode, kept, index, (1.0, work[at.PER_MODE, mode, index], 0.0, 1.0))
-    for index in range(len(core)):
-        whole[index] -= core[index]
+            z = work[at.PER_MODE, mode, index] * scale
+            mix(core, modes, mode, kept, index, (1.0, z, 0.0, 1.0))
+    add_row(cores, at.DISCARD, -1.0, cores, at.CORE)
 
 
-@kernel()
+@kernel(inner=True)
 def _book(
     coords: Array, lost2: float, tally: Any, modes: Array, frames: Array, cores: Array, spill: Array
 ) -> None:
@@ -150,14 +167,14 @@ def _book(
             repeated |= cell_code(coords, earlier) == code
         if not repeated:
             outer(cores[at.SPARE], modes, frames, first + event)
-            own = dot(cores[at.SPARE], cores[at.DISCARD], cores.shape[1])
+            own = dot(cores, at.SPARE, cores, at.DISCARD)
             spill[scramble(code) & (at.BUCKETS - 1)] += abs(own)
             rest2 -= own * own
     tally.discarded += math.sqrt(lost2)
     tally.diffuse += math.sqrt(max(rest2, 0.0) + 1e-10 * lost2)
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _is_valid(coords: Array, values: Array, times: Array, order: int) -> bool:
     valid = coords.shape[1] == order
     for event in range(len(coords)):
@@ -170,7 +187,7 @@ def _is_valid(coords: Array, values: Array, times: Array, order: int) -> bool:
     return valid
 
 
-@kernel(inline=True)
+@kernel(inline=True, inner=True)
 def _weigh(values: Array, times: Array, start: int, stop: int, tally: Any, weights: Array) -> bool:
     """Section 2.1's soft downdate, as a weight for each event; False if they are out of range."""
     now, highest, nonzero = tally.now, -math.inf, False
@@ -194,13 +211,13 @@ def _weigh(values: Array, times: Array, start: int, stop: int, tally: Any, weigh
 
 @kernel()
 def absorb(
-    coords: Array, values: Array, times: Array, start: int, tally: Any, modes: Array, table: Array,
+    coords: Array, values: Array, times: Array, start: int, tallies: Array, modes: Array, table: Array,
     slots: Array, rows: Array, turns: Array, frames: Array, cores: Array, work: Array,
     counters: Array, spill: Array,
 ) -> int:  # fmt: skip
     """Add the events from `start` on, a group at a time, until upkeep is needed."""
-    order, rank = len(modes), rows.shape[1]
-    vectors, core, weights = work[at.VECTORS], cores[at.CORE], work[at.VECTORS, at.WEIGHTS]
+    tally, order, rank = tallies[0], len(modes), rows.shape[1]
+    vectors, weights = work[at.VECTORS], work[at.VECTORS, at.WEIGHTS]
     if start == 0:
         if not _is_valid(coords, values, times, order):
             return at.INVALID
@@ -213,11 +230,19 @@ def absorb(
         if not _weigh(values, times, tally.done, tally.done + len(group), tally, weights):
             return at.RESCALE
         tally.done += len(group)
+        for event in range(len(group)):
+            for mode in range(order):
+                modes[mode, at.SIZE] = max(modes[mode, at.SIZE], group[event, mode] + 1)
 
-        tally.orthogonal = tally.discarded <= tally.rounding and tally.method != at.CLASSICAL
+        method = tally.method
+        if method != at.BRAND and not _has_tangent_space(weights[0], modes, cores, work):
+            method = at.BRAND
+        tally.orthogonal = tally.discarded <= tally.rounding and method != at.CLASSICAL
         for event in range(len(group)):
             weight, code = weights[event], cell_code(group, event)
-            missed = _project(group, event, tally, modes, table, slots, rows, turns, frames, vectors)
+            missed = _project(
+                method, group, event, tally, modes, table, slots, rows, turns, frames, vectors
+            )
             _form_k(weight, 2 * rank + event, modes, frames, cores)
             deposit(counters, code, weight)
             if missed:
@@ -228,21 +253,19 @@ def absorb(
             tally.signed |= weight < 0
             tally.leeway -= abs(weight)
             tally.rounding += at.ROUNDING * abs(weight)
-            for mode in range(order):
-                modes[mode, at.SIZE] = max(modes[mode, at.SIZE], group[event, mode] + 1)
 
         for mode in range(order):
             modes[mode, at.KEPT] = min(modes[mode, at.WIDTH], modes[mode, at.RANK])
         if order == 2:
             modes[0, at.KEPT] = modes[1, at.KEPT] = min(modes[0, at.KEPT], modes[1, at.KEPT])
-        if tally.method == at.CLASSICAL and (order > 2 or modes[0, at.LIVE] == rank):
+        if method == at.CLASSICAL:
             _euler_step(weights[0], 2 * rank, modes, frames, cores, work)
-            lost2 = dot(cores[at.DISCARD], cores[at.DISCARD], len(core))
+            lost2 = dot(cores, at.DISCARD, cores, at.DISCARD)
             _book(group, lost2, tally, modes, frames, cores, spill)
-        norm2 = dot(core, core, len(core))
+        norm2 = dot(cores, at.CORE, cores, at.CORE)
         tally.rounding += at.ROUNDING * math.sqrt(norm2)
         lost2 = _truncate(modes, frames, cores, work, norm2)
-        copy(core, cores[at.SPARE], len(core))
+        set_row(cores, at.CORE, 1.0, cores, at.SPARE)
         _book(group, lost2, tally, modes, frames, cores, spill)
 
         # Equations 2.9 and 3.19: the new factor is Q Psi, of which only these rows are written.
@@ -254,11 +277,11 @@ def absorb(
                     mode, tally.slots, modes, slots, rows, turns, frame, vectors
                 )
             for event in range(len(group)):
-                key, row = group[event, mode] * MAX_ORDER + mode, frame[2 * rank + event]
+                key, row = group[event, mode] * MAX_ORDER + mode, 2 * rank + event
                 entered |= bases.store(
                     key, row, tally, modes, table, slots, rows, turns, frame, vectors
                 )
-                clear(row)
+                clear(frame, row)
         if not tally.c:
             tally.due -= 1
             if tally.leeway < 0:

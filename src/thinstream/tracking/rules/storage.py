@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from thinstream.algebra import Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import aligned, padded
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.errors import InputError
-from thinstream.tracking.lanes import padded
 from thinstream.tracking.layout import MAX_ID, MAX_ORDER
 from thinstream.tracking.rules import bases
 from thinstream.tracking.rules import layout as at
@@ -21,23 +22,26 @@ _FADED = 1e-10  # rows that together hold this share of the model are let go
 class Storage:
     """Owns the arrays that `layout` describes. No result depends on their capacity."""
 
-    def __init__(self, tally: Any, ranks: tuple[int, ...], memory: int) -> None:
-        self.tally, self.rank = tally, max(ranks)
+    def __init__(self, tallies: NDArray[Any], ranks: tuple[int, ...], memory: int) -> None:
+        tally = self.tally = tallies[0]
+        self._tallies, self.rank = tallies, max(ranks)
         order, group = len(ranks), int(tally["group"])
         self.spans = [rank + group for rank in ranks]
         width, cells = padded(self.rank + group), math.prod(self.spans)
-        self._fixed = _FIXED_BYTES + 8 * (4 * cells + (6 + 8 * order) * width * width)
+        self._fixed = _FIXED_BYTES + 8 * (3 * cells + (6 + 8 * order) * width * width)
         self._slot_bytes = 2 * (48 + 8 * self.rank) + 24 * self.rank  # and three copies in a repair
         if memory < (least := self._fixed + 4 * sum(self.spans) * self._slot_bytes):
-            raise InputError(f"memory is too small for these ranks: give {least / 1e6:.2f}MB or more")
+            raise InputError(
+                f"memory is too small for these ranks: give {least / 1e6:.2f}MB or more"
+            )
         tally["most_slots"] = min((memory - self._fixed) // self._slot_bytes, 2**62)
         self.modes = np.zeros((order, 10), np.int64)
         self.modes[:, at.RANK], self.modes[:, at.SPAN] = ranks, self.spans
         self.modes[:, at.BEFORE] = np.cumprod([1, *self.spans[:-1]])
         self.modes[:, at.AFTER] = cells // np.cumprod(self.spans)
-        self.frames = np.zeros((order, 2 * self.rank + group, width))
-        self.cores = np.zeros((4, max(cells, width)))
-        self.work = np.zeros((6, width, width))
+        self.frames = aligned((order, 2 * self.rank + group, width), np.zeros)
+        self.cores = aligned((3, padded(cells)), np.zeros)
+        self.work = aligned((6, width, width), np.zeros)
         self.put(Tucker(np.zeros((0,) * order), [np.zeros((0, 0))] * order), [np.arange(0)] * order)
 
     @property
@@ -97,8 +101,10 @@ class Storage:
         self.slots[:count], self.tally["slots"] = slots, count
         self.modes[:, at.COUNT] = np.bincount(slots[:, 0] % MAX_ORDER, minlength=order)
         bases.index_slots(self.table, self.slots, count)
-        self.arrays = self.modes, self.table, self.slots, self.rows, self.turns, self.frames
-        self.arrays += (self.cores,)  # type: ignore[assignment]
+        self.arrays = (
+            self._tallies, self.modes, self.table, self.slots, self.rows, self.turns, self.frames,
+            self.cores,
+        )  # fmt: skip
 
     def to_state(self) -> dict[str, Any]:
         count = self.tally["slots"]

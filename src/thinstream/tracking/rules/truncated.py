@@ -23,11 +23,12 @@ class Truncated:
 
     def __init__(self, rule: Any, ranks: tuple[int, ...], half_life: float | None, memory: int):
         self.rule, self.ranks, self.half_life, self.memory = rule, ranks, half_life, memory
-        self.tally: Any = np.zeros(1, at.TALLY)[0]
+        tallies = np.zeros(1, at.TALLY)  # kernels take an array sooner than its one record
+        self.tally: Any = tallies[0]
         self.tally["method"] = _METHODS[getattr(rule, "integrator", None)]
         self.tally["group"], self.tally["c"] = getattr(rule, "group", 1), getattr(rule, "c", 0)
         self.tally["now"], self.tally["rate"] = -math.inf, 1 / half_life if half_life else 0.0
-        self.storage = Storage(self.tally, ranks, memory)
+        self.storage = Storage(tallies, ranks, memory)
         self.sketch, self.spill = Sketch(), np.zeros(at.BUCKETS)
 
     # Events
@@ -35,7 +36,7 @@ class Truncated:
     def add_events(self, coords: Integers, values: Floats, times: Floats) -> bool:
         storage, tally, done = self.storage, self.tally, 0
         while status := steps.absorb(
-            coords, values, times, done, tally, *storage.arrays, storage.work,
+            coords, values, times, done, *storage.arrays, storage.work,
             self.sketch.counters, self.spill,
         ):  # fmt: skip
             if status == at.INVALID:
@@ -56,7 +57,7 @@ class Truncated:
         self._adopt(self._tidy(model, ids, model.factors))
 
     def _sparsify(self) -> None:
-        if not sparse.sparsify(self.tally, *self.storage.arrays, self.storage.work):
+        if not sparse.sparsify(*self.storage.arrays, self.storage.work):
             self._repair()
 
     # Whole updates
@@ -89,8 +90,7 @@ class Truncated:
 
     def _add(self, change: whole.Change, ids: list[Integers], time: float, signed: bool) -> None:
         method, tally = int(self.tally["method"]), self.tally
-        lossless = self.exact
-        self._step(method, change, ids, orthogonal=lossless and method != at.CLASSICAL)
+        self._step(method, change, ids, orthogonal=self._lossless and method != at.CLASSICAL)
         tally["squares"] += whole.norm2(change)
         tally["signed"] |= bool(signed)
         self.extend(tuple(own[-1] + 1 for own in ids), time)
@@ -168,7 +168,7 @@ class Truncated:
         if other.tally["rounding"]:  # it is not empty
             # The other's stored 1 is a value 2 ** -shift at its origin.
             factor = self._weight(1.0, other.tally["origin"], -other.tally["shift"])
-            lossless = self.exact and other.exact
+            lossless = self._lossless and other._lossless
             if model.core.size:
                 self._step(at.BRAND, Tucker(model.core * factor, model.factors), moved, lossless)
             tally["orthogonal"] &= lossless
@@ -237,7 +237,7 @@ class Truncated:
         return self.storage.ids(mode)
 
     def predict(self, coords: Integers, out: Floats) -> bool:
-        return bases.evaluate(coords, out, self.tally, *self.storage.arrays)
+        return bases.evaluate(coords, out, *self.storage.arrays)
 
     def model(self) -> tuple[Tucker, list[Integers]]:
         (core, factors), ids = self.storage.get()
@@ -250,8 +250,12 @@ class Truncated:
         return self._model_norm() * self._unit()
 
     @property
-    def exact(self) -> bool:
+    def _lossless(self) -> bool:
         return bool(self.tally["discarded"] <= self.tally["rounding"])
+
+    @property
+    def exact(self) -> bool:
+        return self._lossless and self.error() < 1e-9
 
     def error(self) -> float:
         """An upper bound on ||A - model||, over a lower bound on ||A||.
@@ -262,7 +266,7 @@ class Truncated:
         tally, norm = self.tally, self._model_norm()
         lost = min(tally["discarded"], tally["diffuse"] + np.linalg.norm(self.spill))
         lost, slack = float(lost) * (1 + 1e-9), 2 * float(tally["rounding"])
-        if self.exact and norm <= 2 * slack:  # everything has cancelled
+        if self._lossless and norm <= 2 * slack:  # everything has cancelled
             return 0.0
         least = (math.hypot(norm, lost) if tally["orthogonal"] else norm - lost) - slack
         if not tally["signed"]:
@@ -273,7 +277,7 @@ class Truncated:
         residual = Sketch().add_factored(*self.storage.get()).add(self.sketch, -1).norm()
         if (norm := self.sketch.norm()) > self.tally["rounding"]:
             return residual / norm
-        return 0.0 if self.exact else math.inf
+        return 0.0 if self._lossless else math.inf
 
     # Saving
 

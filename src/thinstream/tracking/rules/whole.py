@@ -14,7 +14,7 @@ from thinstream.algebra import CP, Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.rules import layout as at
-from thinstream.tracking.rules.steps import NO_OVERLAP, RIDGE
+from thinstream.tracking.rules.steps import NO_OVERLAP, SINGULAR
 
 _DIRECT = 1 << 17  # a K with more cells is not formed, and an iteration truncates it
 
@@ -179,42 +179,40 @@ def brand(model: Tucker, change: Change, ranks: tuple[int, ...]) -> Tucker:
     return _hooi(terms, _truncate_within(terms, bases, ranks).factors, 1e-7)
 
 
-def _filled(model: Tucker, change: Change, ranks: tuple[int, ...]) -> list[Floats]:
-    """The model's bases, with those that are short of their rank extended from the change."""
-    return [
-        _join(basis, _own_directions(change, mode, rank), 1e-7)[:, :rank]
-        if basis.shape[1] < min(rank, len(basis))
-        else basis
-        for mode, (basis, rank) in enumerate(zip(model.factors, ranks, strict=True))
-    ]
-
-
 def basis_update_and_galerkin(model: Tucker, change: Change, ranks: tuple[int, ...]) -> Tucker:
     """Ceruti, Kusch and Lubich: extend each basis by its K-step, project on those, and truncate."""
-    old, floor = _filled(model, change, ranks), NO_OVERLAP * math.sqrt(norm2(change))
+    old, floor = model.factors, NO_OVERLAP * math.sqrt(norm2(change))
     bases = []
     for mode, basis in enumerate(old):
         k_step = _contract(change, mode, old)
         if len(old) > 2:  # the other modes move within the row space of the core
-            k_step = k_step @ small.svd(unfold(_galerkin([model], old), mode))[2].T
+            k_step = k_step @ small.svd(unfold(model.core, mode))[2].T
         bases.append(_join(basis, k_step, floor))
     return _truncate_within([model, change], bases, ranks)
 
 
 def euler_step(model: Tucker, change: Change, ranks: tuple[int, ...]) -> Tucker:
     """Koch and Lubich: dS = dA x U', and dU = (I - U U') [dA x the other U'] pinv(S) by mode."""
-    old = _filled(model, change, ranks)
-    core, step = _galerkin([model], old), _galerkin([change], old)
-    ridge = RIDGE * abs(norm2(core) + 2 * np.vdot(core, step) + norm2(change)) + 1e-300
-    moved, factors = core + step, []
+    old = model.factors
+    moved, factors = model.core + _galerkin([change], old), []
     for mode, basis in enumerate(old):
         product = _contract(change, mode, old)
-        left, values, right = small.svd(unfold(core, mode))
-        inverse = right.T * (values / (values**2 + ridge)) @ left.T
+        left, values, right = small.svd(unfold(model.core, mode))
+        inverse = right.T / values @ left.T
         factor, triangle = np.linalg.qr(basis + (product - basis @ (basis.T @ product)) @ inverse)
         moved = mode_dot(moved, triangle, mode)
         factors.append(factor)
     return Tucker(moved, factors)
+
+
+def _has_tangent_space(model: Tucker, change: Change, ranks: tuple[int, ...]) -> bool:
+    """Whether the model has full rank at the scale of `change`, as Koch and Lubich assume."""
+    sizes, floor = [len(factor) for factor in model.factors], SINGULAR * math.sqrt(norm2(change))
+    for mode, (size, rank) in enumerate(zip(sizes, ranks, strict=True)):
+        found = np.count_nonzero(small.svd(unfold(model.core, mode))[1] > floor)
+        if found < max(min(rank, size, math.prod(sizes) // size), model.core.shape[mode]):
+            return False
+    return True
 
 
 def _distance(model: Tucker, change: Change, new: Tucker) -> float:
@@ -261,10 +259,10 @@ def step(
         change = _dense(change)
 
     reduced = Tucker(model.core, olds)
-    # A matrix below its rank has no tangent space to step in, nor has an empty tensor.
-    starting = not model.core.size or (len(ranks) == 2 and len(model.core) < ranks[0])
-    rule = {at.BUG: basis_update_and_galerkin, at.CLASSICAL: euler_step}.get(method, brand)
-    result = (brand if starting else rule)(reduced, change, ranks)
+    rule = brand
+    if method != at.BRAND and _has_tangent_space(model, change, ranks):
+        rule = basis_update_and_galerkin if method == at.BUG else euler_step
+    result = rule(reduced, change, ranks)
     factors = []
     for (own, rest, q), turn, before in zip(lifts, result.factors, model.factors, strict=True):
         factors.append(np.empty((len(before), turn.shape[1])))
