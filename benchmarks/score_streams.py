@@ -65,7 +65,7 @@ def communities(events=40_000, seed=0, groups=8, size=100):
 def blocks(coords, times, seed, sides=(3, 5), moved=60, among=400, count=30, draw="evenly"):
     """`count` times, move `moved` of `among` consecutive events onto a block of known labels.
 
-    `draw` takes the labels "evenly" or by how "popular" they are; "new" makes strangers of the rows.
+    `draw` takes the labels "evenly" or by how "popular" they are; "new" invents the senders.
     """
     rng = np.random.default_rng(seed)
     planted, truth = coords.copy(), np.zeros(len(coords), bool)

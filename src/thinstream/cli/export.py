@@ -15,11 +15,18 @@ from thinstream.errors import InputError
 def export(
     file: Annotated[Path, Argument(metavar="FILE", readable=False, help="A .thin file.")],
     output: Annotated[
-        Path, Option("--output", "-o", readable=False, help="How the files' names begin.")
+        Path,
+        Option("--output", "-o", readable=False, help="The file; for a run, how the names begin."),
     ],
     kind: Annotated[
-        str, Option("--format", metavar="tuckermpi", help="The format to write.")
-    ] = "tuckermpi",
+        str | None,
+        Option(
+            "--format",
+            metavar="NAME",
+            help="csv, parquet, npz or ttb (Tensor Toolbox text), if the output's ending does "
+            "not say; a run is written as tuckermpi.",
+        ),
+    ] = None,
     variables: Annotated[
         list[str] | None, Option("--var", metavar="NAME,...", help="Only these variables.")
     ] = None,
@@ -31,15 +38,20 @@ def export(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Write a compressed run as Tucker models in TuckerMPI's files, one model for each variable."""
-    if kind.lower() != "tuckermpi":
-        raise InputError(f"--format must be tuckermpi, not {kind!r}")
-    if not is_run(file):
-        from thinstream.persistence import load
+    """Write a model's factors with their labels, or a compressed run as TuckerMPI's files.
 
-        raise InputError(
-            f"{file} holds a {type(load(file)).__name__}; export takes compressed runs"
-        )
+    Example: thinstream export net.thin -o factors.csv
+    """
+    if not is_run(file):
+        if variables or tol is not None:
+            raise InputError(f"--var and --tol are for compressed runs, and {file} is a model")
+        written = [str(path) for path in _export_model(file, output, kind)]
+        say_json({"files": written}) if as_json else say(f"Wrote {', '.join(written)}.")
+        return
+    if (kind or "tuckermpi").lower() != "tuckermpi":
+        raise InputError(f"--format must be tuckermpi for a compressed run, not {kind!r}")
+    if kind is None and output.suffix.lower() in (".csv", ".parquet", ".npz"):
+        raise InputError(f"a run has no {output.suffix} export; extract writes its values")
     prefix = output / file.stem if output.is_dir() else output
     summary = _export_run(file, prefix, variables, tol)
     if as_json:
@@ -49,6 +61,37 @@ def export(
         sizes, ranks = (" x ".join(map(str, model[key])) for key in ("shape", "ranks"))
         say(f"{name}: {model['prefix']}_*, size {sizes}, ranks {ranks}")
     say(f"Against the original data, each has an error of at most {summary['relative_error']:.3g}.")
+
+
+def _export_model(file: Path, output: Path, kind: str | None) -> list[Path]:
+    import numpy as np
+
+    from thinstream.algebra.results import SVD
+    from thinstream.formats import exports
+    from thinstream.formats.buffers import text_array, to_arrow
+    from thinstream.formats.outputs import refuse_overwriting
+    from thinstream.persistence import load
+
+    saved = load(file)
+    stream = saved if hasattr(saved, "schema") else None
+    model = saved if stream is None else stream.model
+    if not all(model.shape or (0,)):
+        raise InputError(f"{file} holds an empty model")
+    result = model.result()
+    core, factors = (result.s, [result.U, result.Vt.T]) if isinstance(result, SVD) else result
+    modes = []
+    for mode, factor in enumerate(factors):
+        if stream is None:
+            name, labels = f"mode_{mode + 1}", to_arrow(np.arange(len(factor)))
+        elif mode == len(stream.modes):
+            name, labels = stream.schema.time or "slice", text_array(stream.slices())
+        else:
+            entries, factor = stream._loadings(mode, factor)
+            name, labels = stream.modes[mode], stream._sets[stream._set_of[mode]].at(entries)
+        modes.append(exports.Mode(name, labels, factor))
+    kind, output = exports.choose(kind, output, file.stem)
+    refuse_overwriting(output, [file])
+    return exports.WRITERS[kind](output, core, modes)
 
 
 def _export_run(

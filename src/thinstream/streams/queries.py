@@ -76,26 +76,41 @@ def _deviations(values: Floats, least: float, least_share: float) -> Floats:
     return out
 
 
+class Terms(NamedTuple):
+    """A model's components: `strengths[k]` times the column `columns[k, m]` of each factor m."""
+
+    strengths: Floats
+    columns: Integers
+    factors: list[Floats]
+
+
+def terms(result: Any) -> Terms:
+    """The strongest first. A Tucker model's components are the largest entries of its core."""
+    if isinstance(result, SVD):
+        # Singular vectors may change sign in pairs, and plus is easier to read.
+        peaks = [column[np.argmax(np.abs(column))] for column in result.U.T]
+        signs = np.where(np.less(peaks, 0), -1, 1).astype(result.U.dtype)
+        result = CP(result.s, [result.U * signs, result.Vt.T * signs])
+    if isinstance(result, CP):
+        columns = np.arange(len(result.weights))[:, np.newaxis].repeat(len(result.factors), 1)
+        return Terms(result.weights, columns, result.factors)
+    core = result.core
+    largest = np.argsort(-np.abs(core), axis=None, kind="stable")[: max(core.shape)]
+    columns = np.column_stack(np.unravel_index(largest, core.shape))
+    return Terms(core.ravel()[largest], columns, result.factors)
+
+
 def members(stream: "Stream", component: int, count: int = 10) -> dict[str, list[Match]]:
-    """Each mode's labels of largest magnitude in `component`. Components are numbered from 1."""
-    factors = oriented(stream.model.result()) if stream.rows else []
-    if not (most := max((factor.shape[1] for factor in factors), default=0)):
+    """Each mode's labels of largest magnitude in `component`, as the summary numbers it, from 1."""
+    if not all(stream.model.shape or (0,)):
         raise InputError("the model has no components yet")
-    k = settings.whole_number("component", component, 1, most) - 1
+    _, columns, factors = terms(stream.model.result())
+    chosen = columns[settings.whole_number("component", component, 1, len(columns)) - 1]
+    loadings = [factor[:, k] for factor, k in zip(factors, chosen, strict=True)]
     return {
-        name: best(stream, mode, factor[:, k], np.abs(factor[:, k]), count)
-        for mode, (name, factor) in enumerate(zip(stream.modes, factors, strict=False))
-        if k < factor.shape[1]
+        name: best(stream, mode, loadings[mode], np.abs(loadings[mode]), count)
+        for mode, name in enumerate(stream.modes)
     }
-
-
-def oriented(result: Any) -> list[Floats]:
-    """The factors. Singular vectors may change sign in pairs, and plus is easier to read."""
-    if not isinstance(result, SVD):
-        return list(result.factors)
-    peaks = [column[np.argmax(np.abs(column))] for column in result.U.T]
-    signs = np.where(np.less(peaks, 0), -1, 1).astype(result.U.dtype)
-    return [result.U * signs, result.Vt.T * signs]
 
 
 def similar(stream: "Stream", mode: int | str, label: str | int, count: int = 10) -> list[Match]:

@@ -158,7 +158,7 @@ def _alert(group: list[Episode], modes: Sequence[str], dated: bool) -> Alert:
         if found := [each.labels[mode] for each in group if mode in _blamed(each)]:
             labels[name] = list(dict.fromkeys(found))
     who = ", ".join(f"{modes[mode]} {shortened(whole.labels[mode])}" for mode in _blamed(whole))
-    kind, seen, expected = KINDS[whole.kind], _figure(whole.seen), _figure(whole.expected)
+    kind, seen, expected = KINDS[whole.kind], figure_text(whole.seen), figure_text(whole.expected)
     reason = {
         "flood": f"{who} had {seen} of the last 300 rows, expected {expected}",
         "novelty": f"{who} had {seen} of the last 300 rows with strangers, expected {expected}",
@@ -185,5 +185,5 @@ def extent(alert: Mapping[str, Any]) -> str:
     return text
 
 
-def _figure(value: float) -> str:
+def figure_text(value: float) -> str:
     return f"{value:,.0f}" if 10 <= abs(value) < 1e12 else f"{value:.2g}"

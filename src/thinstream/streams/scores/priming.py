@@ -11,7 +11,7 @@ _MOST_EVENTS = 1 << 19
 
 
 def likely_events(model: Any, rows: int, weighted: bool) -> Integers:
-    """About `rows` (n, order) ids in random order: the retained cells, or draws from the factors."""
+    """The ids of about `rows` events, shuffled: the retained cells, or draws from the factors."""
     rng, count = np.random.default_rng(0), min(rows, _MOST_EVENTS)
     cells = model.retained() if hasattr(model, "retained") else ()
     if not len(cells):

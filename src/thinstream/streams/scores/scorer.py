@@ -77,7 +77,7 @@ class Scorer:
         self._hold(records[wait < np.median(wait)], MOST_RECORDS // 2 - 1 - len(records) // 2)
 
     def part(self, labels: Keys) -> Self:
-        """A copy that knows only what bears on these events, at a cost that follows their number."""
+        """A copy that knows only what bears on these events, at a cost in proportion to them."""
         found = kernels.find(
             self._index, self._records, kernels.subject_keys(labels).ravel(), False
         )
