@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,11 +19,15 @@ from thinstream.streams.scores.alerts import ODD_SLICE, extent
 _HEADER = b"row,score\n"
 _BLOCK = 1 << 18  # rows
 _SHOWN = 5
+_PLAIN = csv.WriteOptions(include_header=False, batch_size=1 << 14)
 
 
 @contextmanager
-def scores_file(path: Path, stream: Any, files: Any) -> Iterator[None]:
-    """Write a line for each row of `files` that `stream` takes. A bad row has the score 0."""
+def scores_file(path: Path, stream: Any, files: Any) -> Iterator[Callable[[], None]]:
+    """Write a line for each row of `files` that `stream` takes. A bad row has the score 0.
+
+    A CP stream takes rows sorted by slice. Call what this yields once they come in order again.
+    """
     with ExitStack() as stack:
         written = _keep_lines(path, files.skipped) if files.skipped and path.is_file() else None
         file = stack.enter_context(open(path, "wb" if written is None else "ab"))
@@ -31,9 +35,9 @@ def scores_file(path: Path, stream: Any, files: Any) -> Iterator[None]:
             file.write(_HEADER)
         lines = _Lines(file, stack, files.skipped if written is None else written)
         stream.scores.wanted, stream.scores.sink = True, lines.take
-        lines.patient = stream.slicer is not None and not getattr(files, "live", False)
+        lines.patient = stream.slicer is not None
         try:
-            yield
+            yield lambda: lines.finish(files.rows_read)
         finally:
             stream.scores.sink = None
             lines.finish(files.rows_read)
@@ -64,16 +68,15 @@ class _Lines:
     def __init__(self, file: IO[bytes], stack: ExitStack, done: int) -> None:
         self.file, self.stack, self.done, self.patient = file, stack, done, False
         self.waiting: IO[bytes] | None = None
-        self.last = done
 
     def take(self, numbers: NDArray[np.int64], scores: NDArray[np.float32]) -> None:
-        self.last = max(self.last, int(numbers.max()))
+        last = int(numbers.max())
         if self.patient:
-            self._held(self.last)[numbers - self.done - 1] = scores
-        elif len(scores) == self.last - self.done and (numbers[1:] > numbers[:-1]).all():
+            self._held(last)[numbers - self.done - 1] = scores
+        elif len(scores) == last - self.done and (numbers[1:] > numbers[:-1]).all():
             self._write(scores)
         else:
-            spread = np.zeros(self.last - self.done, np.float32)
+            spread = np.zeros(last - self.done, np.float32)
             spread[numbers - self.done - 1] = scores
             self._write(spread)
 
@@ -82,8 +85,10 @@ class _Lines:
         return np.memmap(self.waiting, np.float32, "r+", shape=last - self.done)
 
     def finish(self, rows: int) -> None:
-        if (last := max(rows, self.last)) > self.done:
-            self._write(self._held(last))
+        """Write up to the row `rows`. After a failure, later ones may have waited in vain."""
+        if rows > self.done:
+            self._write(self._held(rows))
+        self.waiting, self.patient = None, False
 
     def _write(self, scores: NDArray[np.float32]) -> None:
         try:
@@ -91,7 +96,7 @@ class _Lines:
                 part = scores[start : start + _BLOCK].round(4)
                 numbers = np.arange(self.done, self.done + len(part)) + 1
                 table = pa.Table.from_arrays([to_arrow(numbers), to_arrow(part)], ["row", "score"])
-                csv.write_csv(table, self.file, csv.WriteOptions(False, batch_size=1 << 14))
+                csv.write_csv(table, self.file, _PLAIN)
                 self.done += len(part)
             self.file.flush()
         except OSError as error:

@@ -82,7 +82,7 @@ class Activity:
             self.volumes = np.pad(self.volumes, (max(before, 0), after))
         self.first = min(first, low)
         self.volumes[low - self.first :][: len(sums)] += sums
-        limit = getattr(stream.model, "max_rows", None)
+        limit = stream.model.max_rows
         if limit and low - self.first > 4 * limit + _MOST_OPEN:
             excess = low - self.first - limit - _MOST_OPEN
             self.volumes, self.first = self.volumes[excess:].copy(), self.first + excess

@@ -157,7 +157,7 @@ def _alert(group: list[Episode], modes: Sequence[str], dated: bool) -> Alert:
     for mode, name in enumerate(modes):
         if found := [each.labels[mode] for each in group if mode in _blamed(each)]:
             labels[name] = list(dict.fromkeys(found))
-    who = ", ".join(f"{modes[mode]} {shortened(whole.labels[mode])}" for mode in _blamed(whole))
+    who = ", ".join(f"{modes[mode]}={shortened(whole.labels[mode])}" for mode in _blamed(whole))
     kind, seen, expected = KINDS[whole.kind], figure_text(whole.seen), figure_text(whole.expected)
     reason = {
         "flood": f"{who} had {seen} of the last 300 rows, expected {expected}",
@@ -181,7 +181,7 @@ def extent(alert: Mapping[str, Any]) -> str:
     for mode, labels in alert["labels"].items():
         if len(labels) > 1:
             more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
-            text += f"; {mode} {', '.join(map(shortened, labels[:5]))}{more}"
+            text += f"; {mode}={', '.join(map(shortened, labels[:5]))}{more}"
     return text
 
 
