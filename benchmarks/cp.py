@@ -24,6 +24,12 @@ STREAMS: dict[str, Callable[[Path], Stream]] = {
     "flights": cp_streams.flights,
     "chicago": cp_streams.chicago,
     "taxi": cp_streams.taxi,
+    "flights-presence": partial(cp_streams.flights, loss="bernoulli", rank=25, days=200),
+    "flights-aircraft": partial(cp_streams.flights, modes=("tailnum", "dest"), rank=12, days=200),
+    "chicago-counts": partial(cp_streams.chicago, loss="poisson", rank=16, days=200, skip=10**6),
+    "taxi-busy": partial(cp_streams.taxi, hours=200, busy=3),
+    "email": cp_streams.email,
+    "darpa": cp_streams.darpa,
     "large": lambda data: planted_counts(),
     "gaussian": lambda data: planted_gaussian(),
 }

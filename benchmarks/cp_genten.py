@@ -51,6 +51,15 @@ TUNED = {
         "stream": {"window-size": 50, "window-penalty": 0.5, "mttkrp-method": "phan"},
     },
 }
+
+
+def for_rates(temporal: float, spatial: float) -> Settings:
+    """The effort that was best for flights, at other rates."""
+    tuned = TUNED["flights"]
+    rates = {"temporal": temporal, "spatial": spatial}
+    return tuned | {solve: tuned[solve] | {"rate": rate} for solve, rate in rates.items()}
+
+
 # The settings of the example notebook that comes with GenTen.
 NOTEBOOK = sampled(
     (10000, 10000, 1000, 1000, 0.1, 100, 5),
@@ -108,7 +117,7 @@ def _with_best_offset(stream: Stream, model: ts.CP, eps: float | None) -> ts.CP:
     if eps is None:
         return model
     factors = [np.column_stack([factor, np.ones(len(factor))]) for factor in model.factors]
-    some = slice(10, None, max(1, len(stream.slices) // 20))
+    some = slice(10, None, max(1, len(stream.slices) // 10))
     sample = replace(stream, slices=stream.slices[some])
 
     def loss(offset: float) -> float:

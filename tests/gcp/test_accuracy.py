@@ -178,6 +178,16 @@ def test_sparse_gaussian_slices_give_the_same_model_in_far_larger_modes(planted)
     np.testing.assert_allclose(large.predict(cells), small.predict(cells), atol=0.01)
 
 
+@pytest.mark.parametrize(("scale", "spread"), [(0.1, 0.2), (0.6, 0.6)], ids=["blocks", "dense"])
+def test_odds_far_above_one_are_learned(scale, spread, feed, rng):
+    factors = [rng.gamma(spread, 1 / spread, (n, 4)) for n in (20, 15, 10, 80)]
+    truth = ts.CP(np.full(4, scale), factors)
+    data = rng.random((20, 15, 10, 80)) < 1 - 1 / (1 + truth.to_dense())
+    model = feed(ts.StreamingCP(4, "bernoulli"), data)
+    assert model.to_state()["solver"]["kind"] == "dense-odds"
+    assert total("bernoulli", data, model.result()) < 1.02 * total("bernoulli", data, truth)
+
+
 def test_a_lone_event_does_not_get_unbounded_odds(rng):
     model = ts.StreamingCP(20, "bernoulli", warmup=10)
     for _ in range(12):

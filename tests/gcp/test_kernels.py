@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import thinstream as ts
-from thinstream.gcp import factors, kernels, passes, reading
+from thinstream.gcp import factors, kernels, multiplicative, odds, passes, reading
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.factors import Stacked
 from thinstream.gcp.history import History, Window
 from thinstream.gcp.sampling import Sampler, sampled_gradient, sampled_loss
+from thinstream.gcp.solver import Effort
 from thinstream.gcp.static import pose
 
 GAUSSIAN, POISSON = ts.Loss.named("gaussian"), ts.Loss.named("poisson")
@@ -81,13 +82,13 @@ def test_mttkrp(case):
             np.testing.assert_allclose(found, slow_mttkrp(data, model, mode))
 
 
-@pytest.mark.parametrize("odds", [0.0, 0.5])
-def test_expected_counts(case, odds):
+@pytest.mark.parametrize("cap", [0.0, 0.5])
+def test_expected_counts(case, cap):
     data, model = case
     x, stacked = reading.read(data, None, POISSON).tensor.sparse(), Stacked.of(model)
     out, m = Stacked(data.shape, stacked.rank), np.empty(len(x.values))
-    kernels.expected_counts(stacked.rows, stacked.starts, x.coords, x.values, odds, m, out.rows)
-    ratio = data * (1 + np.minimum(full(model), odds)) / full(model)
+    kernels.expected_counts(stacked.rows, stacked.starts, x.coords, x.values, cap, m, out.rows)
+    ratio = data * (1 + np.minimum(full(model), cap)) / full(model)
     np.testing.assert_allclose(m, full(model)[data != 0])
     for mode, found in enumerate(out.views()):
         np.testing.assert_allclose(found, model[mode] * slow_mttkrp(ratio, model, mode))
@@ -103,6 +104,23 @@ def test_a_slice_is_solved_and_adds_its_expected_counts(rng):
     np.testing.assert_allclose(row, truth, rtol=1e-3)
     for old, factor, new in zip(counts, before, solver.counts.views(), strict=True):
         np.testing.assert_allclose(new / solver.gain, 0.5 * old + factor * truth, rtol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(30,), (9, 8), (6, 5, 4)])
+def test_the_odds_kernel_is_the_multiplicative_rule(shape, rng, monkeypatch):
+    for name, value in (("_TEMPORAL", Effort(300, 1e-12)), ("_FLOOR", odds._FLOOR)):
+        monkeypatch.setattr(multiplicative, name, value)
+    model = [rng.gamma(1, size=(n, 2)) for n in (*shape, 4)]
+    problem, m = pose(2, "bernoulli", False, 0, None, "cpu"), full(model)[..., 0]
+    x = reading.read(rng.random(shape) < m / (1 + m), rng.random(shape) < 0.1, problem.loss).tensor
+    results = []
+    for kind in (odds.DenseOdds, multiplicative.Multiplicative):
+        solver = kind(problem, model)
+        row, misfit = solver.update(x, 0.5)
+        results.append((full([solver.spatial[0] * row, *solver.spatial[1:]]), misfit))
+    (found, misfit), (expected, slow_misfit) = results
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+    assert misfit == pytest.approx(slow_misfit, abs=0.02)
 
 
 @pytest.mark.parametrize("strategy", ["uniform", "stratified", "semi-stratified"])

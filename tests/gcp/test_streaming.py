@@ -285,6 +285,20 @@ def test_float32_stays_and_the_global_random_state_is_untouched(counts, feed):
     np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
 
 
+def test_dense_odds_grow_forget_and_resume(planted, feed):
+    data, truth = planted("bernoulli", (12, 10, 8, 60))
+    model = feed(ts.StreamingCP(3, "bernoulli", half_life=10), data[:9, ..., :25])
+    model.forget(1, [2])
+    assert not model.predict([[0, 2, 0]])
+    twin = copy.deepcopy(feed(model, data[..., 25:30]))
+    assert_equal(feed(model, data[..., 30:]), feed(twin, data[..., 30:]))
+    found, odds = model.result().to_dense()[..., -9:], truth.to_dense()[..., -9:]
+    for part in (np.s_[9:], np.s_[:, 2]):
+        assert np.abs(1 / (1 + found[part]) - 1 / (1 + odds[part])).mean() < 0.06
+    model.update(ts.Events([[10**5, 0, 0]]))
+    assert model.to_state()["solver"]["kind"] == "counts"
+
+
 def test_events_without_values_are_presence_under_bernoulli():
     once, twice = ts.StreamingCP(1, "bernoulli"), ts.StreamingCP(1, "bernoulli")
     once.update(ts.Events([[0, 1], [2, 2]]))

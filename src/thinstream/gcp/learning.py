@@ -15,6 +15,7 @@ from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, extended, shape_of
 from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
 from thinstream.gcp.multiplicative import Multiplicative
+from thinstream.gcp.odds import DenseOdds
 from thinstream.gcp.renewal import REVIEWED, TESTED, Watch, best_of_both, has_dead
 from thinstream.gcp.solver import Effort, Problem, Solver
 from thinstream.gcp.static import choose
@@ -22,10 +23,11 @@ from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor
 from thinstream.gcp.timeline import Timeline
 
 HALF_LIFE = 64.0
-_WARM_UP = Effort(sweeps=300, tol=1e-4)
+_WARM_UP, _REVIEW = Effort(sweeps=300, tol=1e-4), Effort(sweeps=60, tol=1e-3)
 _LEAST_KEPT = 1e-3  # however long a gap, the old model remains as the start for the new one
 _SOLVERS: dict[str, type[Solver]] = {
-    kind.name: kind for kind in (Counts, LeastSquares, SparseLeastSquares, Multiplicative, Sampled)
+    kind.name: kind
+    for kind in (Counts, LeastSquares, SparseLeastSquares, Multiplicative, DenseOdds, Sampled)
 }
 
 
@@ -125,7 +127,7 @@ class Learner:
     def _renew(self, solver: Solver) -> bool:
         """Offer the patterns of the held slices a place. Keep the change if later slices agree."""
         slices = [tensors.widen(x, solver.shape, self.problem.loss) for x in self.held.values()]
-        *fresh, rows = self._fit(slices[:-TESTED], solver.shape, self.comm)
+        *fresh, rows = self._fit(slices[:-TESTED], solver.shape, self.comm, _REVIEW)
         earlier = self.time.rows[: max(min(self.held) - self.time.first, 0)]
         recent = earlier[-math.ceil(min(self.half_life, HALF_LIFE)) :]
         old, new = [*solver.factors(), recent], [*fresh, rows]
@@ -141,12 +143,14 @@ class Learner:
             self.solver = rival
         return self.solver is rival
 
-    def _fit(self, held: Collection[Tensor], shape: Shape, comm: Any) -> Factors:
+    def _fit(
+        self, held: Collection[Tensor], shape: Shape, comm: Any, effort: Effort = _WARM_UP
+    ) -> Factors:
         """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
         whole = tensors.stack([tensors.widen(x, shape, self.problem.loss) for x in held])
         problem = replace(self.problem, adam=None, comm=comm)
-        kind = choose(problem, whole.shape, tensors.nnz(whole))
-        return kind.fit(problem, whole, None, _WARM_UP)
+        kind = choose(problem, whole.shape, tensors.nnz(whole), whole=True)
+        return kind.fit(problem, whole, None, effort)
 
     def _place(self, fitted: Floats, time: Floats) -> None:
         """Put the held slices' rows where they belong, unless `max_rows` has dropped them."""
@@ -154,11 +158,11 @@ class Learner:
         time[places[places >= 0]] = fitted[places >= 0]
 
     def _solver_for(self, x: Tensor) -> Solver:
-        """The solver, made ready for `x`. Modes that have grown can call for another kind."""
+        """The solver, made ready for `x`. Modes that have grown can call for a sparse kind."""
         solver, nnz = self.solver, max(tensors.nnz(x), self.nnz)
         if solver is not None:
             kind = choose(self.problem, x.shape, nnz)
-            if kind is type(solver) or kind in (LeastSquares, Multiplicative):
+            if kind is type(solver) or isinstance(solver, Counts | SparseLeastSquares | Sampled):
                 solver.grow(x.shape)
                 return solver
         *spatial, time = self.start or [*self.model()[0], self.time.rows[-int(HALF_LIFE) :]]

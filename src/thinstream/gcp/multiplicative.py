@@ -23,6 +23,7 @@ from thinstream.gcp.solver import Effort, Problem, Solver, converge
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 _FLOOR = 1e-4  # of a column's mean; an entry at zero could never be multiplied back
+CERTAIN = 0.99  # what a 1 counts as, so that a cell that is always 1 gets finite odds
 _TEMPORAL = Effort(sweeps=12, tol=1e-4)
 
 
@@ -57,11 +58,14 @@ class Multiplicative(Solver):
             arrays[mode][ids] = 0
         return 1.0
 
-    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
-        slab = x.dense()
+    def start_new_rows(self) -> None:
         for factor in self.spatial:
             if (new := factor[:, 0] == 0).any():  # they start as a typical row
                 factor[new] = factor[~new].mean(axis=0) if not new.all() else 1 / len(factor)
+
+    def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
+        slab = _softened(self.loss, x)
+        self.start_new_rows()
         first, *others = self.spatial
 
         def sweep(state: Factors) -> tuple[Factors, float]:
@@ -101,7 +105,7 @@ class Multiplicative(Solver):
 
     @staticmethod
     def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        x, loss = tensor.dense(), problem.loss
+        x, loss = _softened(problem.loss, tensor), problem.loss
         assert loss.split is not None
         power = loss.split.power
         if start is None:  # the Poisson fit is cheap, and avoids the poorer local minima
@@ -119,6 +123,11 @@ class Multiplicative(Solver):
             return factors, _misfit(loss, x, m)
 
         return converge(sweep, start, effort, nonnegative=True)
+
+
+def _softened(loss: Loss, x: Tensor) -> Dense:
+    x = x.dense()
+    return x._replace(values=CERTAIN * x.values) if loss.binary else x
 
 
 def _parts(loss: Loss, x: Dense, m: Floats) -> tuple[Floats, Floats]:

@@ -18,6 +18,7 @@ from thinstream.gcp.factors import Factors, canonical, shape_of
 from thinstream.gcp.least_squares import LeastSquares, SparseLeastSquares
 from thinstream.gcp.losses import Loss, as_loss
 from thinstream.gcp.multiplicative import Multiplicative
+from thinstream.gcp.odds import DenseOdds
 from thinstream.gcp.options import Adam
 from thinstream.gcp.solver import Effort, Problem, Solver
 from thinstream.gcp.tensors import Shape
@@ -60,7 +61,7 @@ def static_gcp(
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
-    kind = choose(problem, x.shape, tensors.nnz(x))
+    kind = choose(problem, x.shape, tensors.nnz(x), whole=True)
     return canonical(kind.fit(problem, x, start, effort), single)
 
 
@@ -85,8 +86,8 @@ def pose(
     )
 
 
-def choose(problem: Problem, shape: Shape, nnz: float) -> type[Solver]:
-    """The solver for tensors, or slices, of this shape and about `nnz` nonzeros."""
+def choose(problem: Problem, shape: Shape, nnz: float, whole: bool = False) -> type[Solver]:
+    """The solver for slices, or a `whole` tensor, of this shape and about `nnz` nonzeros."""
     loss, cells = problem.loss, math.prod(shape)
     if problem.adam is not None:
         return Sampled
@@ -94,7 +95,12 @@ def choose(problem: Problem, shape: Shape, nnz: float) -> type[Solver]:
         wide = sum(shape) > 2 * nnz * len(shape) + 5000 and not loss.nonnegative
         return SparseLeastSquares if wide else LeastSquares
     # The sparse form of the odds gradient is right on average, and noisy where ones are common.
-    if loss.name == "poisson" or (loss.name == "bernoulli" and nnz < 0.1 * cells):
+    if loss.name == "bernoulli":
+        work = cells * problem.rank
+        if nnz < (0.02 if work < (2_000_000 if whole else 50_000) else 0.1) * cells:
+            return Counts
+        return DenseOdds if work < 1_000_000 else Multiplicative
+    if loss.name == "poisson":
         return Counts
     return Multiplicative if loss.split and cells < 50 * nnz + 200_000 else Sampled
 

@@ -87,6 +87,10 @@ class StreamingCP:
         return self._learner.half_life
 
     @property
+    def max_rows(self) -> int | None:
+        return self._time.limit
+
+    @property
     def shape(self) -> Shape:
         """The size of each mode but time; () until a slice gives the order."""
         return self._learner.shape
@@ -297,7 +301,7 @@ class StreamingCP:
             "half_life": self.half_life,
             "adam": problem.adam and problem.adam.to_state(),
             "warmup": self._learner.warmup,
-            "max_rows": self._time.limit,
+            "max_rows": self.max_rows,
             "seed": problem.seed,
             "shape": self.shape,
             "first": self._time.first,
