@@ -13,7 +13,7 @@ _EXPORTS = {
     "runs": ["Compressor", "Run", "open"],
     "streams": ["Stream"],
     "threads": ["set_threads"],
-    "tracking": ["StreamingSVD", "StreamingTucker"],
+    "tracking": ["StreamingSVD", "StreamingTucker", "hooi", "hosvd"],
     "tracking.rules": ["Brand", "KochLubich", "SparseBrand"],
 }
 _HOMES = {name: home for home, names in _EXPORTS.items() for name in names}

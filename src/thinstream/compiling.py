@@ -29,20 +29,20 @@ class _Cache(FunctionCache):
 
 
 def kernel(
-    *, reorder: bool = False, inline: bool = False, inner: bool = False
+    *, reorder: bool = False, inline: bool = False, inner: bool = False, allocates: bool = True
 ) -> Callable[[Function], Function]:
     """Compile on first call, release the GIL, and cache on disk where a folder is writable.
 
     `reorder` lets the compiler reassociate floating-point sums; `inline` suits small helpers.
-    An `inner` kernel is for other kernels only: it has no entry from Python. Neither of the last two
-    counts references, so they cannot allocate.
+    An `inner` kernel is for other kernels only: it has no entry from Python. Neither of those two
+    `allocates`, which spares counting references to each array that is passed.
     """
     options: dict[str, Any] = {
         "nogil": True,
         "error_model": "numpy",
         "fastmath": _REORDER if reorder else False,
         "forceinline": inline,
-        "_nrt": not (inline or inner),
+        "_nrt": allocates and not (inline or inner),
         "no_cpython_wrapper": inner,
         "no_cfunc_wrapper": True,
     }
@@ -55,6 +55,11 @@ def kernel(
         return cast(Function, dispatcher)
 
     return compile_lazily
+
+
+def unchecked(compiled: Any, *arguments: Any) -> Callable[..., Any]:
+    """The kernel's code for arguments of just these types. A call skips the look at its types."""
+    return cast(Callable[..., Any], compiled.compile(tuple(map(numba.typeof, arguments))))
 
 
 def compiled_as(compiled: Callable[..., Any]) -> Callable[[Function], Function]:

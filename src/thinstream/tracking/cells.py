@@ -100,5 +100,8 @@ class Cells:
         self.table = np.full(4 * _capacity(count), -1, np.int32)
         self.slots = np.empty((len(self.table) // 4, len(self.modes)), np.int32)
         self.weights = np.zeros((3, len(self.slots)))
+        self.work = np.empty(
+            (_ROOM + len(self.slots) // len(self.modes), len(self.modes) + 1), "u4"
+        )
         self.slots[:count], self.weights[: at.PENDING, :count] = places, weights
         kernels.index_cells(self.table, self.slots, count)

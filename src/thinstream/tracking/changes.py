@@ -24,8 +24,8 @@ class Cells(NamedTuple):
 
     def add_to(self, tracker: Tracker, time: float, sign: float = 1.0) -> None:
         if len(self.coords):
-            values = np.multiply(self.values, sign, dtype=float)
-            tracker.add_cells(writable(self.coords), values, time)
+            coords = np.require(self.coords, np.int64, "CW")
+            tracker.add_cells(coords, np.multiply(self.values, sign, dtype=float), time)
         tracker.extend(self.shape, time)
 
 

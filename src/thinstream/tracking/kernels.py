@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array
-from thinstream.algebra.lanes import WIDTH, add_scaled, load, spread, store
+from thinstream.algebra.lanes import WIDTH, load, spread, store, total
 from thinstream.compiling import kernel
 from thinstream.tracking import layout as at
 
@@ -99,27 +99,20 @@ def exponent(tally: Any, time: float) -> float:
 
 
 @kernel(inline=True)
-def _kronecker(out: Array, modes: Array, rows: Array, slots: Array, cell: int) -> int:
-    """Put the Kronecker product of a cell's factor rows, but the last, in `out[SCRATCH]`.
+def _kronecker(work: Array, length: int, rows: Array, start: int, rank: int) -> int:
+    """Multiply out `work[-1, :length]` by the row at `start`, and return the new length."""
+    for index in range(length - 1, -1, -1):
+        factor = work[-1, np.uint64(index)]
+        for column in range(rank):
+            work[-1, np.uint64(index * rank + column)] = factor * rows[0, np.uint64(start + column)]
+    return length * rank
 
-    Returns its length, or 0 if a row is zero.
-    """
-    for mode in range(len(modes)):
-        if slots[cell, mode] >= modes[mode, at.FITTED]:
-            return 0
-    length = modes[0, at.RANK]
-    start = modes[0, at.OFFSET] + slots[cell, 0] * modes[0, at.STRIDE]
-    for column in range(length):
-        out[at.SCRATCH, np.uint64(column)] = rows[0, np.uint64(start + column)]
-    for mode in range(1, len(modes) - 1):
-        rank = modes[mode, at.RANK]
-        start = modes[mode, at.OFFSET] + slots[cell, mode] * modes[mode, at.STRIDE]
-        for index in range(length - 1, -1, -1):
-            factor = out[at.SCRATCH, index]
-            for column in range(rank):
-                out[at.SCRATCH, index * rank + column] = factor * rows[0, start + column]
-        length *= rank
-    return length
+
+@kernel(inline=True)
+def _row(modes: Array, mode: int, slot: int) -> int:
+    """Where a slot's row starts in `rows`, or -1 if it has none."""
+    fitted = 0 <= slot < modes[mode, at.FITTED]
+    return modes[mode, at.OFFSET] + slot * modes[mode, at.STRIDE] if fitted else -1
 
 
 @kernel(reorder=True)
@@ -130,7 +123,7 @@ def count_within(values: Array, cutoff: float) -> int:
     return count
 
 
-@kernel(reorder=True)
+@kernel(reorder=True, allocates=False)
 def staleness(state: Array, modes: Array, cores: Array, spectra: Array) -> int:
     """Sum the core, and say whether other subspaces might now fit much better. O(core).
 
@@ -256,6 +249,10 @@ def _enter(
         size = min(BLOCK, count - first)
         if tally.cells + size > len(slots) or 4 * (tally.ids + order * size) > len(ids):
             break
+        if (
+            listed + distinct + size > work.size
+        ):  # a pending value that returns to 0 is listed again
+            break
         for row in range(size):
             for mode in range(order):
                 number = coords[np.uint64(first + row), mode]
@@ -300,7 +297,7 @@ def _commit(tally: Any, weights: Array, cell: int) -> float:
     return value
 
 
-@kernel()
+@kernel(allocates=False)
 def absorb(
     coords: Array,
     values: Array,
@@ -311,6 +308,7 @@ def absorb(
     table: Array,
     slots: Array,
     weights: Array,
+    work: Array,
     rows: Array,
     cores: Array,
     spectra: Array,
@@ -326,7 +324,6 @@ def absorb(
     if status != at.FRESH:
         return status
 
-    work = np.empty((BLOCK + count // (order + 1) + 1, order + 1), np.uint32)
     if order == 2:  # a constant order unrolls the loops
         distinct = _enter(coords, values, times, tally, modes, ids, table, slots, weights, work, 2)
     else:
@@ -335,59 +332,61 @@ def absorb(
         )
     status = at.FULL if tally.done < count else status
 
-    last, listed = order - 1, BLOCK * (order + 1)
-    width = (modes[last, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
+    listed, width = BLOCK * (order + 1), (modes[-1, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
     for index in range(listed, listed + distinct):
         cell = work.flat[index]
         value = _commit(tally, weights, cell)
-        start = modes[last, at.OFFSET] + slots[cell, last] * modes[last, at.STRIDE]
-        if order > 2:
-            length, source = _kronecker(cores, modes, rows, slots, cell), cores
-            first = at.SCRATCH * cores.shape[1]
-        else:
-            fitted = slots[cell, 0] < modes[0, at.FITTED] and slots[cell, 1] < modes[1, at.FITTED]
-            length, source = modes[0, at.RANK] * fitted, rows
-            first = slots[cell, 0] * modes[0, at.STRIDE]
+        first, start = _row(modes, 0, slots[cell, 0]), _row(modes, order - 1, slots[cell, -1])
+        length, source, top = modes[0, at.RANK] * (min(first, start) >= 0), rows, 0
+        if order > 2 and length:
+            cores[at.SCRATCH, 0], length = 1.0, 1
+            for mode in range(order - 1):
+                row = _row(modes, mode, slots[cell, mode])
+                length = _kronecker(cores, length * (row >= 0), rows, row, modes[mode, at.RANK])
+            source, top, first = cores, at.SCRATCH, 0
         for lane in range(0, width if length else 0, WIDTH):
             scaled, to = spread(value) * load(rows, 0, start + lane), lane
             for fibre in range(first, first + length):
-                term = spread(source[0, np.uint64(fibre)]) * scaled
+                term = spread(source[top, np.uint64(fibre)]) * scaled
                 store(cores, at.DELTA, to, load(cores, at.DELTA, to) + term)
                 to += width
     return max(status, staleness(state, modes, cores, spectra))
 
 
-@kernel(reorder=True)
+@kernel(allocates=False)
 def evaluate(
-    coords: Array, out: Array, state: Array, modes: Array, ids: Array, rows: Array, cores: Array
-) -> bool:
-    """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
+    coords: Array, out: Array, work: Array, state: Array, modes: Array, ids: Array, rows: Array,
+    cores: Array,
+) -> bool:  # fmt: skip
+    """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell.
+
+    Above order 2, `work` is scratch as long as a core.
+    """
     tally, order = state[0], len(modes)
     if coords.shape[1] != order:
         return False
-    rank = modes[-1, at.RANK]
-    width = (rank + WIDTH - 1) // WIDTH * WIDTH
-    slots = np.empty((1, order), np.int64)
-    work = np.empty((at.SCRATCH + 1, cores.shape[1]))  # private, so that threads may read at once
+    width = (modes[-1, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
     unit = np.exp2(min(-exponent(tally, tally.now), 1000.0))
     for event in range(len(coords)):
+        length, source, first, start = 1, rows, 0, 0
+        if order > 2:
+            work[0, 0], source = 1.0, work
         for mode in range(order):
             number = coords[event, mode]
             if not 0 <= number <= at.MAX_ID:
                 return False
-            place = _probe_id(ids, order, mode, number)
-            slots[0, mode] = ids[place, 1] if ids[place, 0] >= 0 else modes[mode, at.FITTED]
-        length = _kronecker(work, modes, rows, slots, 0)
-        total = 0.0
-        if length:
-            for lane in range(0, width, WIDTH):
-                for column in range(WIDTH):
-                    work[0, np.uint64(lane + column)] = 0.0
-                start = at.CURRENT * cores.shape[1] + lane
-                for fibre in range(length):
-                    add_scaled(work, lane, work[at.SCRATCH, fibre], cores, start + fibre * width)
-            start = modes[-1, at.OFFSET] + slots[0, order - 1] * modes[-1, at.STRIDE]
-            for column in range(rank):
-                total += work[0, column] * rows[0, np.uint64(start + column)]
-        out[event] = total * unit
+            start = _row(modes, mode, ids[_probe_id(ids, order, mode, number), 1])
+            length *= start >= 0
+            if order == 2 and not mode:
+                length, first = length * modes[0, at.RANK], start
+            elif mode < order - 1:
+                length = _kronecker(work, length, rows, start, modes[mode, at.RANK])
+        value = spread(0.0)
+        for lane in range(0, width if length else 0, WIDTH):
+            sums = spread(0.0)
+            for fibre in range(length):
+                factor = spread(source[0, np.uint64(first + fibre)])
+                sums = sums + factor * load(cores, at.CURRENT, fibre * width + lane)
+            value = value + sums * load(rows, 0, start + lane)
+        out[event] = total(value) * unit
     return True

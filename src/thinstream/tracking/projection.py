@@ -13,7 +13,7 @@ from thinstream.algebra.products import unfold
 from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import pad
-from thinstream.tracking.hooi import leading
+from thinstream.tracking.higher import leading
 from thinstream.tracking.square import cholesky, directions
 
 _SAVED_CORES = (at.BASE, at.DELTA, at.ANCHOR)

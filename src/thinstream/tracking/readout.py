@@ -6,20 +6,20 @@ import numpy as np
 
 from thinstream.algebra import Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
-from thinstream.algebra.lanes import padded
+from thinstream.algebra.lanes import padded_zeros
 from thinstream.algebra.products import unfold
-from thinstream.tracking import hooi
+from thinstream.tracking import higher
 from thinstream.tracking.changes import Cells
 from thinstream.tracking.dense import pad
-from thinstream.tracking.operand import Operand
+from thinstream.tracking.scatter import SparseCells
 
 
 def _canonical(model: Tucker, ranks: tuple[int, ...]) -> Tucker:
     """The HOSVD form. The core has the shape `ranks`, and a factor may lack its last columns."""
-    rotations, core = hooi.diagonalise(model.core)
+    rotations, core = higher.diagonalise(model.core)
     triples = zip(model.factors, rotations, ranks, strict=True)
     factors = [factor @ rotation[:, :rank] for factor, rotation, rank in triples]
-    return Tucker(pad(hooi.leading(core, ranks), ranks), factors)
+    return Tucker(pad(higher.leading(core, ranks), ranks), factors)
 
 
 def spread(
@@ -37,23 +37,29 @@ def spread(
     return Tucker(core.astype(dtype), factors)
 
 
+def projected(cells: Cells, mode: int, factors: list[Floats], ids: list[Integers]) -> Floats:
+    """The cells with every mode but `mode` projected on its factor, whose rows have these `ids`."""
+    places, bases = cells.coords.astype(np.int32), {}
+    for axis, (factor, numbers) in enumerate(zip(factors, ids, strict=True)):
+        if axis != mode:
+            wanted, inverse = np.unique_inverse(cells.coords[:, axis])
+            _, found, rows = np.intersect1d(wanted, numbers, True, return_indices=True)
+            bases[axis] = padded_zeros(len(wanted), max(factor.shape[1], 1))
+            bases[axis][found, : factor.shape[1]], places[:, axis] = factor[rows], inverse
+    size, sparse = cells.shape[mode], SparseCells(places, cells.values.astype(float))
+    widths = [basis.shape[1] for basis in bases.values()]
+    tensor = sparse.contract(mode, 0, size, bases).reshape(size, *widths)
+    tensor = higher.leading(tensor, [size, *(factors[axis].shape[1] for axis in bases)])
+    return np.moveaxis(tensor, 0, mode)
+
+
 def fold_in(
     model: Tucker, ids: list[Integers], ranks: tuple[int, ...], mode: int, cells: Cells
 ) -> Floats:
     """For each slice of `cells` along `mode`, the least-squares row of that mode's factor."""
     core, factors = _canonical(model, ranks)
-    places, bases = cells.coords.astype(np.int32), []
-    for axis, (factor, numbers, rank) in enumerate(zip(factors, ids, ranks, strict=True)):
-        bases.append(pad(factor, (len(factor) + 1, padded(rank))))  # a zero row for unknown ids
-        if axis != mode:
-            wanted, inverse = np.unique(cells.coords[:, axis], return_inverse=True)
-            _, found, rows = np.intersect1d(wanted, numbers, True, return_indices=True)
-            slots = np.full(len(wanted), len(factor))
-            slots[found] = rows
-            places[:, axis] = slots[inverse]
-    data = Operand(np, list(cells.shape), places, cells.values.astype(float))
-    left, values, right = small.svd(
-        unfold(pad(core, tuple(map(padded, ranks))), mode)[: ranks[mode]]
-    )
+    core = higher.leading(core, [factor.shape[1] for factor in factors])
+    left, values, right = small.svd(unfold(core, mode))
     rank = np.count_nonzero(values > 1e-12 * values.max(initial=0))
-    return (data.contract(mode, bases) @ right[:rank].T / values[:rank]) @ left[:, :rank].T
+    rows = unfold(projected(cells, mode, factors, ids), mode) @ right[:rank].T / values[:rank]
+    return pad(rows @ left[:, :rank].T, (0, ranks[mode]))

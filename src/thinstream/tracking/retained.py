@@ -1,8 +1,9 @@
 """The default rule: retain the data, keep the core exact, and refresh the subspaces when due."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +12,13 @@ from thinstream.algebra import CP, Tucker
 from thinstream.algebra.arrays import Floats, Integers, to_host
 from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import mode_dot
+from thinstream.compiling import unchecked
 from thinstream.errors import InputError
 from thinstream.tracking import kernels, subspace
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import DensePart, pad
 from thinstream.tracking.holdings import Holdings
-from thinstream.tracking.hooi import leading
+from thinstream.tracking.higher import leading
 from thinstream.tracking.projection import Projection
 from thinstream.tracking.square import NARROW
 
@@ -26,6 +28,20 @@ _LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
 _SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2")
+
+
+@cache
+def _entries() -> tuple[Callable[..., int], Callable[..., bool]]:
+    """`absorb` and `evaluate`. With one event a call, checking types would take half their time."""
+    state, vector, matrix = np.zeros(1, at.TALLY), np.zeros(1), np.zeros((2, 2))
+    whole, half = matrix.astype(np.int64), matrix.astype(np.int32)
+    tables = whole, whole, half[0], half, matrix, half.astype(np.uint32)
+    return (
+        unchecked(
+            kernels.absorb, whole, vector, vector, state, *tables, matrix, matrix, matrix[None]
+        ),
+        unchecked(kernels.evaluate, whole, vector, matrix, state, whole, whole, matrix, matrix),
+    )
 
 
 class Retained:
@@ -80,9 +96,9 @@ class Retained:
 
     def _absorb(self, coords: Integers, values: Floats, times: Floats) -> int:
         cells, fit = self.data.cells, self.fit
-        return kernels.absorb(
+        return _entries()[0](
             coords, values, times, self._state, self.modes, cells.ids, cells.table, cells.slots,
-            cells.weights, fit.rows, fit.cores, fit.spectra,
+            cells.weights, cells.work, fit.rows, fit.cores, fit.spectra,
         )  # fmt: skip
 
     def add_cells(self, coords: Integers, values: Floats, time: float) -> None:
@@ -139,7 +155,8 @@ class Retained:
         self.tally["signed"] |= other.tally["signed"]
         if len(data.cells):
             pairs = zip(ids, data.cells.coords(), strict=True)
-            coords = np.column_stack([old if new is None else new[old] for new, old in pairs])
+            columns = [old if new is None else new[old] for new, old in pairs]
+            coords = np.ascontiguousarray(np.column_stack(columns), np.int64)
             self.add_cells(coords, data.cells.values * unit, now)
         dense = data.whole_dense().renumbered(ids)
         if (peak := float(np.abs(dense.core).max(initial=0)) * unit) > 0:
@@ -317,10 +334,11 @@ class Retained:
         return self.data.cells.numbers()[mode]
 
     def predict(self, coords: Integers, out: Floats) -> bool:
-        fit = self.fit
-        return kernels.evaluate(
-            coords, out, self._state, self.modes, self.data.cells.ids, fit.rows, fit.cores
-        )
+        fit, ids = self.fit, self.data.cells.ids
+        work = (
+            fit.rows if self._narrow else np.empty((1, fit.cores.shape[1]))
+        )  # one for each reader
+        return _entries()[1](coords, out, work, self._state, self.modes, ids, fit.rows, fit.cores)
 
     def model(self) -> tuple[Tucker, list[Integers]]:
         core, factors = self.fit.model()

@@ -80,7 +80,7 @@ def _add_columns(counters: Array, factor: Array, ids: Array, mode: int) -> None:
 
 
 def _plain(array: Array, dtype: type) -> Array:
-    return np.require(array, dtype, "CW")  # any other kind would compile a kernel again
+    return np.require(array, dtype, ["C", "W"])  # any other kind would compile a kernel again
 
 
 def _spectra(factor: Floats, ids: Integers, mode: int) -> Array:

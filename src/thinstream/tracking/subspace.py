@@ -11,10 +11,10 @@ import numpy as np
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.products import unfold
 from thinstream.compiling import compiled_as, kernel, shared
-from thinstream.tracking import hooi, tall
+from thinstream.tracking import higher, tall
 from thinstream.tracking.kernels import ROUNDING_ALLOWANCE
 from thinstream.tracking.layout import MAX_LEVEL
-from thinstream.tracking.operand import scatter_matrix
+from thinstream.tracking.scatter import scatter_matrix
 from thinstream.tracking.square import cholesky, directions
 
 PROBES = 4
@@ -100,13 +100,13 @@ def _round(data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, see
     """
     if len(ranks) == 2:
         return _matrix_round(data, bases, live, ranks, energy, seed)
-    bases, core = hooi.sweep(data, bases, live, ranks, energy, seed)
-    matrix = unfold(hooi.leading(core, ranks), 0)
+    bases, core = higher.sweep(data, bases, live, ranks, energy, seed)
+    matrix = unfold(higher.leading(core, ranks), 0)
     return bases, np.eye(len(core)), core, np.vecdot(matrix, matrix)
 
 
 @kernel()
-def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any) -> bool:
+def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any, order: int) -> bool:
     (norm2, gross2), (captured, outside2, tolerance) = norms, goal
     gain, error2, still = -captured if count == 1 else 0.0, norm2, True
     for index in range(len(now)):
@@ -115,9 +115,11 @@ def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any) -> bo
     if tolerance:
         return still and count > 4
     floor = ROUNDING_ALLOWANCE * gross2
+    # The weakest singular value should be right too, even where the error would hardly notice.
+    scale = min(error2, max(5 * now[-1], 0.1 * error2)) if order == 2 else error2
     if count == 1:
-        return error2 <= floor or (gain < 0.02 * error2 and outside2 < 0.1 * error2)
-    return error2 <= floor or gain < 0.005 * error2 + floor
+        return error2 <= floor or (gain < 0.02 * scale and outside2 < 0.1 * scale)
+    return error2 <= floor or gain < 0.005 * scale + floor
 
 
 @shared
@@ -138,7 +140,7 @@ def refit(
     for count in range(1, MAX_ROUNDS + 1):
         probing = energy[: 0 if goal[2] and count > 4 else energy.shape[0]]
         bases, turn, core, strengths = _round(data, bases, live, ranks, probing, 7 * seed + count)
-        if _settled(count, strengths, before, norms, goal):
+        if _settled(count, strengths, before, norms, goal, len(ranks)):
             break
         before = strengths
     first = tall.times(bases[0], turn)

@@ -138,7 +138,7 @@ class Window:
                     self.wholes[-coords[0]].add_to(tracker, time, math.copysign(1, sign))
                 columns = [column[~whole] for column in columns]
             if len(columns[0]):
-                tracker.add_events(*columns)
+                tracker.add_events(*map(np.ascontiguousarray, columns))
 
     def _insert(self, new: NDArray[Any]) -> None:
         if self._end + len(new) > len(self._rows):
