@@ -42,6 +42,8 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     n_components: int | None
     batch_size: int | None
     half_life: float | None
+    n_samples_seen_: int
+    _dtype: np.dtype[Any]
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Forget everything and learn from the rows of `X`, which may be a memory map."""
@@ -146,7 +148,7 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         rows = self._rows(X)
         given = getattr(X, "dtype", rows.dtype)
         dtype = np.float32 if given == np.float32 == components.dtype else np.float64
-        out = np.empty((rows.shape[0], len(components)), dtype)
+        out: Floats = np.empty((rows.shape[0], len(components)), dtype)
         pivot = rest = None
         if mean is not None:  # subtracting after the product would cancel where a mean is large
             large = np.abs(mean) > 30 * np.sqrt(self.var_)

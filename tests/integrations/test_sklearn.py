@@ -142,9 +142,9 @@ def test_a_steady_direction_keeps_its_sign(rng, kind, width):
 
 def test_components_that_change_places_keep_their_signs(rng):
     axes = np.array([[1, -1, 0, 0], [0, 0, 1, -1]]) / np.sqrt(2)
-    model, signs, leaders = StreamingPCA(2, half_life=8), set(), set()
+    model, signs, leaders = StreamingPCA(2), set(), set()
     for step in range(60):
-        scaled = axes * [[2 + np.cos(step / 3)], [2]]
+        scaled = axes * [[2 + np.cos(step / 3)], [2]] * 1.2**step
         model.partial_fit(np.vstack([scaled, -scaled]) + 1e-4 * rng.standard_normal((4, 4)))
         overlaps = model.components_ @ axes.T
         signs.add(tuple(np.sign(overlaps.sum(axis=0))))

@@ -142,6 +142,8 @@ def of_matrix(gram: Floats, count: int, needed: int) -> Pairs:
 
 
 def _directly(gram: Floats, count: int) -> Pairs:
+    values: Floats
+    vectors: Floats
     size = len(gram)
     if size <= 200:
         values, vectors = np.empty(count), np.empty((count, size))

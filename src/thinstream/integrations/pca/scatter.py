@@ -33,9 +33,9 @@ class Scatter:
         self.kept = rank + 6 + rank // 16
         if width <= max(_NARROW, 1.25 * self.kept):
             self.kept = width
-        self.moments = np.zeros((5, width))
+        self.moments: Floats = np.zeros((5, width))
         self.sketch = Sketch(np.empty(0), np.empty((0, width)))
-        self.values, self.components = self.sketch
+        self.values, self.components = self.sketch.values, self.sketch.vectors
         self._waiting: list[Floats] = []
         self._waiting_rows = 0
 
@@ -73,7 +73,7 @@ class Scatter:
             moved, roots, centre = at.centre_sparse(moments, rows, self.root)
             if not self.centred:
                 moved, centre = rows, np.zeros(self.width)
-            # PCA is held to an exact SVD's accuracy, and the indexing of text to a randomised one's.
+            # PCA is held to an exact SVD's accuracy, and text to a randomised one's.
             solve = SparseStack(top, moved, roots, centre, rough=not self.centred)
         elif count > max(self.width, _BLOCK // self.width):
             solve = stacks.tall(lambda: self._blocks(top, rows, moments))
