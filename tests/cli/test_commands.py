@@ -64,12 +64,31 @@ def test_svd_matches_a_dense_one(output, rng):
         ("--time when --half-life 1h", [4, 3]),
         ("--time when --half-life 3600", [4, 3]),
         ("--half-life 1", [6, 1.5]),
+        ("--time when --window 90min", [4, 3]),
+        ("--window-events 1", [4, 0]),
+        ("--rule brand --threads 1", [12, 3]),
         ("--shared-labels", [12, 3, 0, 0]),
     ],
 )
 def test_svd_options(output, options, values):
     summary = output(f"{SVD} --weight n --json {options}")
     np.testing.assert_allclose(summary["singular_values"], values, atol=1e-9)
+
+
+def test_tucker_takes_time_bins_as_a_mode(output):
+    line = "tucker trips.csv --modes src,dst,when:2h --weight n --rank 2"
+    summary = output(f"{line} --json -o m.thin")
+    assert (summary["ranks"], summary["shape"]) == ([2, 2, 2], [2, 2, 2])
+    assert np.abs(summary["core_values"]) == pytest.approx([12, 3])
+    assert summary["components"][1]["members"]["when:2h"][0]["label"] == "2024-01-01 02:00"
+    assert "core entry (1,1,1) is 12, 94.1% of the energy" in output(line)
+
+
+def test_a_bound_has_an_estimate_beside_it(output):
+    line = f"{SVD} --weight n --rank 1 --rule brand"
+    summary = output(f"{line} --json")
+    assert not summary["error_is_exact"] and (summary["relative_error"] or np.inf) >= 3 / 153**0.5
+    assert f"about {summary['error_estimate']:.3g}" in output(line)
 
 
 def test_the_summary_names_labels_error_and_rate(output):
@@ -104,6 +123,13 @@ def test_labels_are_never_control_codes_or_markup(output):
         (f"{SVD} --encoding klingon", "unknown encoding"),
         (f"{SVD} --bad-rows ./trips.csv", "would overwrite trips.csv"),
         (f"{SVD} --bad-rows old.thin", "would overwrite old.thin"),
+        (f"{SVD} --rule quick", "default, brand, sparse-brand, koch-lubich"),
+        (f"{SVD} --format cvs", "--format must be one of csv"),
+        (f"{SVD} --threads 0", "threads must be"),
+        (f"{SVD} --status-every often", "--status-every must be"),
+        ("svd trips.csv", "give --modes"),
+        ("tucker trips.csv --modes src,dst,n --rank 2,2", "one for each of 3 modes"),
+        ("tucker trips.csv --modes src,dst,n --rank 1,2,3", "rank"),
         ("cp trips.csv --modes src,dst --time when", "--every"),
         ("cp trips.csv --modes src,when:hr --time when --every 1h", "after a colon"),
         ("cp trips.csv --modes src,dst --time when --every 1h --loss l7", "poisson"),
@@ -119,6 +145,7 @@ def test_a_failure_is_one_line_and_spares_every_file(capsys, line, message):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+    Path("old.thin.partial").unlink(missing_ok="line 3" not in message)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

@@ -4,15 +4,17 @@ import bz2
 import csv
 import gzip
 import io
+import lzma
 
+import pyarrow as pa
 import pytest
+from event_tables import read_tuples
 from hypothesis import given
 from hypothesis import strategies as st
 
 from thinstream import InputError
-from thinstream.formats import delimited, text
-from thinstream.formats.events import EventFiles, bad_rows_file, in_batches
-from thinstream.formats.layout import TextOptions
+from thinstream.formats import delimited, sources
+from thinstream.formats.outputs import BadRowsFile
 from thinstream.formats.schema import Schema
 
 CLEAN = "src,dst,n\nSão Paulo,007,1.5\nNA,7,1200\nZürich,007,2\n"
@@ -21,19 +23,12 @@ WEIGHTED = Schema(("src", "dst"), weight="n")
 NUMBERED = Schema(("1", "2"), weight="3")
 
 
-def rows_of(files):
-    return [tuple(row.values()) for part in files for row in part.table.to_pylist()]
-
-
 @pytest.fixture
 def read(tmp_path):
     def read(content, schema=WEIGHTED, bad=None, **options):
         path = tmp_path / "events.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        files = EventFiles([path], schema, TextOptions(**options))
-        if bad is not None:
-            files.on_bad_row = bad.append
-        return rows_of(files)
+        return read_tuples([path], schema, bad, **options)
 
     return read
 
@@ -44,6 +39,9 @@ SAVED = {
     "two gzip members": gzip.compress(CLEAN[:25].encode()) + gzip.compress(CLEAN[25:].encode()),
     "bzip2": bz2.compress(CLEAN.encode(), 9),
     "small bzip2 blocks": bz2.compress(CLEAN.encode(), 1),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "lz4": pa.compress(CLEAN.encode(), "lz4", asbytes=True),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "cr crlf": CLEAN.replace("\n", "\r\r\n"),
@@ -83,7 +81,7 @@ def test_valid_utf8_is_never_taken_for_another_encoding(read, label):
 
 
 def test_the_first_accent_may_come_late(read, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 1000)
     content = "src,dst,n\n" + "ann,bob,1\n" * 500 + "Müller,Zürich,2\n"
     assert read(content.encode("cp1252"))[-1] == ("Müller", "Zürich", 2)
 
@@ -115,7 +113,7 @@ def test_a_point_is_decimal_where_nothing_suggests_a_comma(read):
 
 
 def test_a_later_row_settles_the_decimal_mark(read, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 1000)
     rows = read("src;dst;n\n" + "a;b;1.200\n" * 1000 + "a;b;0,5\n")
     assert [row[2] for row in rows] == [1200] * 1000 + [0.5]
 
@@ -140,7 +138,7 @@ def test_the_decimal_mark_can_be_given(read, decimal, value):
         ("src;dst;n\na;b;2\na;b;1,234\n", "line 3, column n: .* give --decimal"),
         ("src;dst;n\na;b;1.234\n", "give --decimal"),
         (gzip.compress(CLEAN.encode())[:-12], "damaged or truncated"),
-        (b"PK\x03\x04", "zip archive"),
+        (b"PK\x03\x04", "damaged or truncated"),
         ("," * 20_000 + "src,dst,n\n", "more than 16,384 columns"),
     ],
 )
@@ -164,7 +162,7 @@ def test_two_likely_separators_are_not_guessed_between(read):
 
 
 def test_an_endless_line_is_refused(read):
-    with pytest.raises(InputError, match="line 2 is over 4 MiB"):
+    with pytest.raises(InputError, match="line 2: it is over 4 MiB"):
         read("src,dst,n\n" + "x" * (7 << 20))
 
 
@@ -183,19 +181,18 @@ def test_bad_rows_are_set_aside_in_order_and_the_rest_kept(read):
 def test_a_bad_row_does_not_become_a_formula(read, tmp_path):
     bad = []
     read("src,dst,n\n=cmd(),b,x\n", bad=bad)
-    with bad_rows_file(tmp_path / "bad.csv", []) as write:
-        write(bad[0])
+    with BadRowsFile(tmp_path / "bad.csv") as aside:
+        aside.write(bad[0])
     (row,) = csv.DictReader((tmp_path / "bad.csv").read_text().splitlines())
     assert (row["line"], row["column"], row["text"]) == ("2", "n", "'=cmd(),b,x")
 
 
-def test_files_may_differ_in_form_and_batches_do_not_show_it(tmp_path):
+def test_files_may_differ_in_form(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN, encoding="utf-8")
     (tmp_path / "b.csv").write_text("")
     (tmp_path / "c.csv").write_text("N;dst;src\n0,5;y;x\n3;y;z\n")
-    batches = list(in_batches(EventFiles(sorted(tmp_path.iterdir()), WEIGHTED), lambda: 2))
-    assert [batch.size for batch in batches] == [2, 2, 1]
-    assert rows_of(batches) == [*ROWS, ("x", "y", 0.5), ("z", "y", 3)]
+    rows = read_tuples(sorted(tmp_path.iterdir()), WEIGHTED)
+    assert rows == [*ROWS, ("x", "y", 0.5), ("z", "y", 3)]
 
 
 labels = (
@@ -224,12 +221,13 @@ def test_any_cut_into_blocks_reads_what_csv_wrote(
         writer.writerow(row)
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_bytes(out.getvalue().encode())
-    files, bad = EventFiles([path], WEIGHTED), []
-    files.on_bad_row = bad.append
+    bad = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "BLOCK_BYTES", block)
+        patch.setattr(sources, "BLOCK_BYTES", block)
         patch.setattr(delimited, "SAMPLE_LINES", 8)
-        assert rows_of(files) == [(a, b, float(n)) for a, b, n in rows if n != "x"]
+        assert read_tuples([path], WEIGHTED, bad) == [
+            (a, b, float(n)) for a, b, n in rows if n != "x"
+        ]
     assert [row.line for row in bad] == bad_lines
 
 
@@ -237,10 +235,8 @@ def test_any_cut_into_blocks_reads_what_csv_wrote(
 def test_any_text_is_read_or_refused_by_name(tmp_path_factory, noise, header):
     path = tmp_path_factory.getbasetemp() / "noise.csv"
     path.write_bytes(("src,dst,n\n" * header + noise).encode())
-    files = EventFiles([path], WEIGHTED if header else NUMBERED, TextOptions(header))
-    files.on_bad_row = lambda row: None
     try:
-        rows = rows_of(files)
+        rows = read_tuples([path], WEIGHTED if header else NUMBERED, [], header=header)
     except InputError as error:
         assert "noise.csv" in str(error)
     else:

@@ -5,14 +5,14 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pyarrow as pa
 import pytest
+from event_tables import read_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
 from thinstream import InputError
-from thinstream.formats import delimited, text
+from thinstream.formats import delimited, sources
 from thinstream.formats.dates import date_readings
-from thinstream.formats.events import EventFiles
-from thinstream.formats.ordering import in_slice_order
+from thinstream.formats.ordering import Sorter
 from thinstream.formats.rows import Rows
 from thinstream.formats.schema import Duration, Schema
 
@@ -22,17 +22,15 @@ DAY = 86_400
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 500)
     monkeypatch.setattr(delimited, "SAMPLE_LINES", 5)
 
     def read(*columns, take="time", modes=("x",), bad=None, half_life=None, **options):
         paths = [tmp_path / f"{index}.tsv" for index in range(len(columns))]
         for path, values in zip(paths, columns, strict=True):
             path.write_text("x\twhen\n" + "".join(f"a\t{v}\n" for v in values), encoding="utf-8")
-        files = EventFiles(paths, Schema(modes, "when", **options), half_life=half_life)
-        if bad is not None:
-            files.on_bad_row = bad.append
-        return [value for part in files for value in part.table[take].to_pylist()]
+        rows = read_rows(paths, Schema(modes, "when", **options), bad, half_life)
+        return [row[take] for row in rows]
 
     return read
 
@@ -164,10 +162,13 @@ def test_durations():
 def test_ordering_keeps_every_row(rng, slices):
     numbers = rng.integers(0, slices, 5000)
     table = pa.table({"0": pa.array(map(str, range(5000))).dictionary_encode(), "slice": numbers})
-    parts = list(in_slice_order([Rows(table[:1234]), Rows(table[1234:])], run_rows=600))
+    sorter = Sorter(run_rows=600)
+    for start in range(0, 5000, 250):
+        sorter.add(Rows(table[start : start + 250]))
+    parts = list(sorter)
     ordered = Rows.join(parts).table
     assert ordered["slice"].to_pylist() == sorted(numbers)
     rows = list(map(int, ordered["0"].to_pylist()))
-    assert sorted(rows) == list(range(5000))
+    assert rows == numbers.argsort(kind="stable").tolist()
     assert ordered["slice"].to_pylist() == numbers[rows].tolist()
     assert max(part.size for part in parts) < 2000

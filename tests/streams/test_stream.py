@@ -1,6 +1,5 @@
 """`Stream`: labels in, labels out, and the right matrix in between."""
 
-import io
 from datetime import date
 
 import numpy as np
@@ -196,7 +195,7 @@ def test_a_resumed_stream_equals_an_unbroken_one(tmp_path):
 
 
 def test_batches_grow_with_the_model_and_ignore_file_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("thinstream.streams.stream._LEAST_BATCH", 3)
+    monkeypatch.setattr("thinstream.streams.feeding.LEAST_BATCH", 3)
     rows = [f"{k},{k % 7}\n" for k in range(100)]
     for name, part in {"a": rows[:33], "b": rows[33:]}.items():
         (tmp_path / name).write_text("src,dst\n" + "".join(part))
@@ -238,7 +237,7 @@ def test_a_long_open_slice_is_summed_as_it_grows(rng, monkeypatch):
     whole = cp_stream().update(table).flush()
     monkeypatch.setattr(slices, "_COMPACT_ROWS", 100)
     stream = cp_stream().update(table[:1500]).update(table[1500:])
-    assert len(stream.to_state()["slices"]["values"]) == 40
+    assert len(stream.to_state()["slices"]["open"][0][2]) == 40
     np.testing.assert_allclose(stream.flush().predict(table), whole.predict(table))
 
 
@@ -269,9 +268,9 @@ def test_a_slice_that_the_model_refuses_takes_back_those_before_it(tmp_path):
 
 @pytest.mark.parametrize(("loss", "kept"), [("poisson", 30), ("gaussian", 9), ("bernoulli", 30)])
 def test_the_audit_matches_the_dense_error(rng, monkeypatch, loss, kept):
-    table, audit = days(rng, 600), Audit(io.BytesIO())
+    table, audit = days(rng, 600), Audit(0)
     stream = ts.Stream(ts.StreamingCP(2, loss, max_rows=kept), ["src", "dst"], "day", every=1)
-    stream.slicer.on_slice = audit.record
+    stream.slicer.audit = audit
     model = stream.update(table).flush().model.result().to_dense()
     data = np.zeros((*stream.shape, 30))
     np.add.at(data, (stream.ids(0, table[0]), stream.ids(1, table[1]), table["day"].to_numpy()), 1)
@@ -279,9 +278,49 @@ def test_the_audit_matches_the_dense_error(rng, monkeypatch, loss, kept):
     if loss == "bernoulli":
         data, model = np.sign(data), model / (1 + model)
     true = np.linalg.norm(data - model) / np.linalg.norm(data)
-    error, exact = audit.relative_error(stream.model)
+    error, exact, _ = audit.relative_error(stream.model)
     assert exact and error == pytest.approx(true)
     assert stream.slices() == [str(day) for day in range(30 - kept, 30)]
     monkeypatch.setattr("thinstream.streams.audit._MOST_VISITED", 0)
-    bound, exact = audit.relative_error(stream.model)
+    bound, exact, _ = audit.relative_error(stream.model)
     assert exact == (loss != "bernoulli") and bound >= error
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: ts.StreamingSVD(1, window=3),
+        lambda: ts.StreamingTucker((1, 1), window_events=3000),
+        lambda: ts.StreamingCP(1, half_life=0.3),
+    ],
+)
+def test_windows_and_slices_forget_labels_too(model):
+    model = model()
+    every = 1 if hasattr(model, "loss") else None
+    stream = ts.Stream(model, ["src", "dst"], "t", every=every)
+    for step in range(30):
+        stream.update(rotating(step, 1000) | {"t": [step] * 2000})
+    assert max(stream.refresh().model.shape) < 10_000  # of 30,000 labels
+    assert (stream.ids("src", ["0-0", "29-0", "hub"]) >= 0).tolist() == [False, True, True]
+    assert stream.strongest(1)["src"][0][0].label == "hub"
+
+
+def test_late_rows_count_in_their_own_slice(rng):
+    table = days(rng)
+    late = table.take(np.argsort(table["day"].to_numpy() + rng.random(len(table)) * 2))
+    stream = cp_stream(lateness=2)
+    for start in range(0, len(late), 50):
+        stream.update(late[start : start + 50])
+    totals = stream.flush().model.result().to_dense().sum(axis=(0, 1))
+    np.testing.assert_allclose(totals, np.bincount(table["day"]), rtol=1e-2)
+
+
+def test_a_refreshed_slice_can_take_more_rows(rng, tmp_path):
+    table = days(rng)
+    saved(cp_stream().update(table[:1550]).refresh(), tmp_path)
+    stream = ts.load(tmp_path / "stream.thin")
+    assert len(stream.model) == table["day"][1549].as_py() + 1 == table["day"][1550].as_py() + 1
+    whole = cp_stream().update(table).refresh().model.result().to_dense()
+    np.testing.assert_allclose(
+        stream.update(table[1550:]).refresh().model.result().to_dense(), whole
+    )

@@ -16,8 +16,11 @@ from thinstream.cli.demo import demo
 from thinstream.cli.export import export
 from thinstream.cli.extract import extract
 from thinstream.cli.info import info
+from thinstream.cli.merge import merge
 from thinstream.cli.models import cp, svd, tucker
 from thinstream.cli.printing import say, warn
+from thinstream.cli.query import query
+from thinstream.cli.report import report
 from thinstream.errors import InputError
 
 app = typer.Typer(
@@ -26,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (demo, svd, tucker, cp, compress, extract, export, info):
+for _command in (demo, svd, tucker, cp, compress, extract, export, info, query, report, merge):
     app.command()(_command)
 
 

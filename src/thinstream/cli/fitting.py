@@ -1,93 +1,170 @@
-"""From files to a saved stream and its summary: what `svd` and `cp` share."""
+"""From files to a saved stream and its summary: what `svd`, `tucker` and `cp` share."""
 
-import errno
-import os
-import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from thinstream import persistence
+from typer import Exit
+
 from thinstream.cli.options import Running
-from thinstream.cli.printing import progress, say, say_json, size_text
+from thinstream.cli.printing import progress, say, say_json, size_text, warn
 from thinstream.cli.recipes import Recipe
 from thinstream.cli.summary import say_summary, summarise
+from thinstream.cli.unattended import Checkpoints, Status, catching_signals, sole_writer
 from thinstream.errors import InputError
 from thinstream.formats.ahead import reading_ahead
-from thinstream.formats.events import EventFiles, bad_rows_file, refuse_overwriting
-from thinstream.formats.rows import Rows
+from thinstream.formats.events import Clock, EventFiles
+from thinstream.formats.outputs import BadRowsFile, refuse_overwriting
+from thinstream.formats.sources import Stopped
 
 if TYPE_CHECKING:
     from thinstream.streams import Stream
-    from thinstream.streams.audit import Audit
+    from thinstream.streams.feeding import Feeder
 
 
-def fit(recipe: Recipe, running: Running) -> None:
-    output, bad_rows, top, as_json = running.output, running.bad_rows, running.top, running.as_json
-    sliced = recipe.kind == "StreamingCP"
-    schema = recipe.stream("cpu").schema if sliced else recipe.schema
-    half_life = None if sliced else recipe.model.get("half_life")
-    files = EventFiles(recipe.table.files, schema, recipe.options, half_life)
+def fit(recipe: Recipe, running: Running, scheduler: str | None = None) -> None:
     started = time.perf_counter()
-    paths, outputs = files.paths, [output] if output else []
-    for path in outputs:
-        _require_writable(path)
-        refuse_overwriting(path, paths)
+    paths, output = recipe.table.files, running.output
+    if output is None and (running.resume or running.checkpoint_every):
+        raise InputError(f"{'--resume' if running.resume else '--checkpoint-every'} needs -o FILE")
+    written = [path for path in (output, running.bad_rows, running.scores) if path]
+    for index, path in enumerate(written):
+        refuse_overwriting(path, [*paths, *written[:index]])
     with ExitStack() as stack:
-        if bad_rows:
-            files.on_bad_row = stack.enter_context(bad_rows_file(bad_rows, [*paths, *outputs]))
-        parts = stack.enter_context(reading_ahead(files))
-        show = stack.enter_context(progress("Reading", files.total_bytes))
+        if output:
+            stack.enter_context(sole_writer(output))
+        if scheduler:
+            stream, before = _on_cluster(recipe, running, scheduler), 0
+        else:
+            stream, before = _read(recipe, running, stack)
+    _report(stream, running, stream.rows - before, time.perf_counter() - started)
 
-        def shown(parts: Iterable[Rows]) -> Iterator[Rows]:
-            for part in parts:
-                show(files.bytes_read)
-                yield part
 
+def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> "Stream":
+    from thinstream.cli.merge import fit_on_cluster
+
+    for name in ("resume", "follow", "scores", "checkpoint_every", "status_every"):
+        if getattr(running, name):
+            raise InputError(f"--{name.replace('_', '-')} does not go with --scheduler")
+    given = (recipe.table.files, vars(recipe.options), running.bad_rows)
+    stream: Stream = fit_on_cluster(scheduler, recipe.stream(running.device), *given)[0]
+    Checkpoints(running).finish(stream)
+    return stream
+
+
+def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple["Stream", int]:
+    """The stream, finished and saved, and how many rows it had to begin with."""
+    output, stream = running.output, None
+    status, checkpoints = Status(running.status_every), Checkpoints(running)
+    if running.resume and output and output.exists():
+        stream = recipe.resumed(output, running.device)
+    elif recipe.schema.every:
         stream = recipe.stream(running.device)
-        audit = _audit(stream, stack)
-        if not stream.feed(shown(parts)).refresh().rows:
-            aside = f" but the {files.bad_rows:,} in {bad_rows}" if files.bad_rows else ""
-            raise InputError(f"there are no rows in {', '.join(paths)}{aside}")
-        summary = summarise(stream, top)
-        if audit:
-            summary["relative_error"], summary["error_is_exact"] = audit.relative_error(
-                stream.model
-            )
-    if output:
-        persistence.save(stream, output)
-    seconds = time.perf_counter() - started
-    rate = stream.rows / seconds
-    if as_json:
-        run = {"bad_rows": files.bad_rows, "seconds": seconds, "rows_per_second": rate}
+    clock = Clock.under(recipe.model.get("half_life"), recipe.model.get("window"), None)
+    files = EventFiles(
+        recipe.table.files,
+        stream.schema if stream else recipe.schema,
+        recipe.options,
+        stream.clock() if stream else clock,
+        stream.ledger if stream else None,
+        resume=running.resume,
+        follow=running.follow,
+        tolerant=running.bad_rows is not None,
+    )
+    files.numbered = running.scores is not None
+    signals = stack.enter_context(catching_signals(files.stop.set))
+    parts = stack.enter_context(reading_ahead(files))
+    stream = stream or recipe.stream(running.device)  # slow to load, so reading has begun
+    before = stream.rows
+    with ExitStack() as outputs:
+        feeder = _feeder(stream, files, running, outputs)
+        show = outputs.enter_context(progress("Reading", files.total_bytes, status.every is None))
+
+        def tick() -> None:
+            show(files.bytes_read)
+            while files.known.remarks:
+                warn(files.known.remarks.pop(0))
+            checkpoints.tick(feeder)
+            status.tick(stream, checkpoints.rows)
+
+        feeder.tick = tick
+        _run(lambda: feeder.run(parts), feeder, checkpoints, signals)
+        tick()
+        if not stream.rows and not signals:
+            bad = stream.ledger.bad_rows
+            aside = f" but the {bad:,} in {running.bad_rows}" if bad else ""
+            raise InputError(f"there are no rows in {', '.join(files.paths)}{aside}")
+        _finish(stream, running)
+    checkpoints.finish(stream)
+    return stream, before
+
+
+def _feeder(stream: "Stream", files: EventFiles, running: Running, stack: ExitStack) -> "Feeder":
+    from thinstream.streams.audit import Audit
+    from thinstream.streams.feeding import Feeder
+
+    aside = None
+    if running.bad_rows:
+        aside = stack.enter_context(BadRowsFile(running.bad_rows, stream.ledger.notes.get("aside")))
+    if stream.slicer and stream.slicer.audit is None:
+        stream.slicer.audit = Audit(len(stream.model))
+    feeder = Feeder(stream, files, aside)
+    if running.scores:
+        from thinstream.cli.alerts import scores_file
+
+        if any(entry.unfinished for entry in stream.ledger.entries):
+            raise InputError("--scores cannot begin amid a sorted run; finish that first")
+        feeder.on_sorted = stack.enter_context(scores_file(running.scores, stream, files))
+    return feeder
+
+
+def _run(
+    run: Callable[[], None], feeder: "Feeder", checkpoints: Checkpoints, signals: list[int]
+) -> None:
+    """A signal is how a live feed ends. Any other stop keeps the work so far, and is a failure."""
+    try:
+        run()
+    except Stopped:
+        if not (feeder.files.live and feeder.settled):
+            warn(f"stopped{checkpoints.interrupted(feeder)}")
+            raise Exit(128 + signals[0]) from None
+    except InputError as error:
+        raise InputError(f"{error}{checkpoints.failed(feeder)}") from None
+    except OSError as error:
+        if error.strerror:
+            error.strerror += checkpoints.failed(feeder)
+        raise
+
+
+def _finish(stream: "Stream", running: Running) -> None:
+    notes, slicer = stream.ledger.notes, stream.slicer
+    if notes.get("finished") != stream.rows:  # a second refresh would move the last digits
+        stream.refresh()
+    notes["finished"] = stream.rows
+    if slicer and slicer.audit:
+        if len(stream.model):
+            slicer.error = slicer.error or slicer.audit.relative_error(stream.model)
+        if not running.resume:  # its cells are large, and are the user's data
+            slicer.audit = None
+
+
+def _report(stream: "Stream", running: Running, rows: int, seconds: float) -> None:
+    summary, output, bad = summarise(stream, running.top), running.output, stream.ledger.bad_rows
+    if running.as_json:
+        run: dict[str, Any] = {
+            "new_rows": rows,
+            "seconds": seconds,
+            "rows_per_second": rows / seconds,
+        }
         say_json(summary | run | {"output": output and str(output)})
         return
     say_summary(summary)
     say()
-    say(f"Read {stream.rows:,} rows in {seconds:.2f} s: {rate:,.0f} rows a second.")
-    if files.bad_rows:
-        say(f"Set {files.bad_rows:,} bad row{'s' * (files.bad_rows > 1)} aside in {bad_rows}.")
+    new = " new" * (rows != stream.rows)
+    say(f"Read {rows:,}{new} rows in {seconds:.2f} s: {rows / seconds:,.0f} rows a second.")
+    if bad:
+        where = f" in {running.bad_rows}" if running.bad_rows else ""
+        say(f"Set {bad:,} bad row{'s' * (bad > 1)} aside{where}.")
     if output:
         say(f"Saved {output} ({size_text(output.stat().st_size)}).")
-
-
-def _audit(stream: "Stream", stack: ExitStack) -> "Audit | None":
-    from thinstream.streams.audit import Audit
-
-    if stream.slicer is None:
-        return None
-    audit = Audit(stack.enter_context(tempfile.SpooledTemporaryFile(32 << 20)))  # noqa: SIM115
-    stream.slicer.on_slice = audit.record
-    return audit
-
-
-def _require_writable(path: Path) -> None:
-    """Find out now, and not after an hour of reading."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot save to {path}, which is no ordinary file")
-    folder = path.resolve().parent
-    if not os.access(folder, os.W_OK) or not folder.is_dir():
-        code = errno.EACCES if folder.is_dir() else errno.ENOENT
-        raise OSError(code, os.strerror(code), str(path))

@@ -35,9 +35,9 @@ def info(
 
 def _private_parts(summary: dict[str, Any]) -> str:
     """What someone who is sent the file could learn beyond the factors."""
-    held = ["your labels"] if "rows" in summary else []
+    held = ["your labels", "a sample of up to 8,192 rows"] if "rows" in summary else []
     if "cells" in summary:
         held.append(f"{summary['cells']:,} retained cells of your data")
     elif "loss" in summary:
-        held.append("the cells of any slice that is still open or in the warm-up")
-    return f"It holds {' and '.join(held)}, so share it as you would the data." if held else ""
+        held.append("the cells of its latest slices")
+    return f"Share it as you would the data, for it holds {', '.join(held)}." if held else ""

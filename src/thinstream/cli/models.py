@@ -17,7 +17,7 @@ def svd(
     """
     from thinstream.cli import fitting, recipes
 
-    fitting.fit(recipes.svd(table, reading, rank, tracking), running)
+    fitting.fit(recipes.svd(table, reading, rank, tracking), running, tracking.scheduler)
 
 
 @grouped
@@ -37,7 +37,7 @@ def tucker(
     """
     from thinstream.cli import fitting, recipes
 
-    fitting.fit(recipes.tucker(table, reading, rank, tracking), running)
+    fitting.fit(recipes.tucker(table, reading, rank, tracking), running, tracking.scheduler)
 
 
 @grouped
@@ -67,6 +67,13 @@ def cp(
             help="How fast the patterns follow change: 30d, say, or a number of slices.",
         ),
     ] = None,
+    lateness: Annotated[
+        str,
+        Option(
+            metavar="LENGTH",
+            help="How long a live feed's slice waits for late rows: 10min, or a number of slices.",
+        ),
+    ] = "1",
     nonnegative: Annotated[
         bool, Option("--nonnegative", help="Keep the factors of any loss at or above zero.")
     ] = False,
@@ -84,4 +91,4 @@ def cp(
     from thinstream.cli import fitting, recipes
 
     model = dict(rank=rank, loss=loss, nonnegative=nonnegative, max_rows=max_slices, seed=seed)
-    fitting.fit(recipes.cp(table, reading, time, every, half_life, model), running)
+    fitting.fit(recipes.cp(table, reading, time, every, half_life, lateness, model), running)

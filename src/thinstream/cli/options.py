@@ -81,6 +81,10 @@ class Tracking:
         str, _text("NAME", "default, or one that keeps no cells: brand, sparse-brand, koch-lubich.")
     ] = "default"
     memory: Annotated[str, _text("SIZE", "The model's budget.")] = "1GB"
+    scheduler: Annotated[
+        str | None,
+        _text("ADDRESS", "Fit a file a task on this Dask cluster, whose workers see the files."),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,23 @@ class Running:
     output: Output = None
     as_json: AsJson = False
     top: Top = 3
+    scores: Annotated[
+        Path | None,
+        _file("Write each row's anomaly score to this CSV file, and list the top alerts."),
+    ] = None
     bad_rows: Annotated[Path | None, _file("Set unreadable rows aside in this CSV file.")] = None
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from -o, if it exists, with the rows that it lacks.")
+    ] = False
+    follow: Annotated[
+        bool, Option("--follow", help="Read the last file as it grows or rotates, until a signal.")
+    ] = False
+    checkpoint_every: Annotated[
+        str | None, _text("LENGTH", "How often to save during the run.  [default: 60s]")
+    ] = None
+    status_every: Annotated[
+        str | None, _text("LENGTH", "How often to print a line of JSON on standard error.")
+    ] = None
     threads: Threads = None
     device: Annotated[str, _text("NAME", "cpu, or cuda for a GPU.")] = "cpu"
 
@@ -99,6 +119,13 @@ class Running:
 class Reading:
     """What a file cannot always tell."""
 
+    format: Annotated[
+        str | None,
+        _text(
+            "NAME",
+            "csv, tsv, xlsx, parquet, arrow, jsonl, zeek, nfdump, argus, snap, tns, ttb or mtx.",
+        ),
+    ] = None
     header: Annotated[
         bool | None,
         Option(
@@ -111,6 +138,10 @@ class Reading:
     separator: Annotated[str | None, _text("CHAR", "A character, tab or space.")] = None
     decimal: Annotated[str | None, _text("CHAR", "The decimal mark.")] = None
     encoding: Annotated[str | None, _text("NAME", "Such as cp1252.")] = None
+    sheet: Annotated[str | None, _text("NAME", "The sheet of a workbook.")] = None
+    missing: Annotated[
+        str | None, _text("LABEL", "Take an empty label as this one, and an empty weight as 0.")
+    ] = None
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

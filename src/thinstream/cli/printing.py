@@ -38,9 +38,9 @@ def say_table(rows: Sequence[Sequence[object]], align: str = "") -> None:
         say(f"  {line}".rstrip())
 
 
-def say_json(summary: dict[str, Any]) -> None:
+def say_json(summary: dict[str, Any], stream: TextIO | None = None) -> None:
     """Print one object of strict JSON: NumPy values are converted, NaN and infinity are null."""
-    print(json.dumps(_plain(summary), allow_nan=False))
+    print(json.dumps(_plain(summary), allow_nan=False), file=stream, flush=True)
 
 
 def _plain(value: Any) -> Any:
@@ -63,9 +63,11 @@ def size_text(count: float) -> str:
 
 
 @contextmanager
-def progress(description: str, total: float | None) -> Iterator[Callable[[float], None]]:
+def progress(
+    description: str, total: float | None, wanted: bool = True
+) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes how much of `total` is done. Only a terminal gets a bar."""
-    if not sys.stderr.isatty():
+    if not (wanted and sys.stderr.isatty()):
         yield lambda done: None
         return
     from rich.console import Console

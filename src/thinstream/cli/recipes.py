@@ -1,14 +1,17 @@
 """Options turned into a recipe for a Stream. No model's code is loaded until one is made."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import thinstream as ts
 from thinstream.cli.options import Reading, Table, Tracking
 from thinstream.errors import InputError
-from thinstream.formats.layout import TextOptions, cells
-from thinstream.formats.schema import Duration, Schema
+from thinstream.formats.chunks import ReadOptions
+from thinstream.formats.layout import cells
+from thinstream.formats.readers import usual_modes
+from thinstream.formats.schema import Duration, Schema, name_key
 
 if TYPE_CHECKING:
     from thinstream.streams import Stream
@@ -19,7 +22,7 @@ RULES = {"brand": "Brand", "sparse-brand": "SparseBrand", "koch-lubich": "KochLu
 @dataclass(frozen=True)
 class Recipe:
     table: Table
-    options: TextOptions
+    options: ReadOptions
     schema: Schema
     kind: str
     model: dict[str, Any]  # the arguments of `kind`, with a rule by its name
@@ -32,7 +35,66 @@ class Recipe:
         model = getattr(ts, self.kind)(**arguments, device=device)
         del schema["domain"]
         stream: Stream = ts.Stream(model, **schema, shared_labels=self.table.shared_labels)
+        stream.ledger.notes["model"] = self.model
         return stream
+
+    def resumed(self, path: Path, device: str) -> "Stream":
+        """The stream in `path`, which must have been made with these settings."""
+        from thinstream.cli.run_info import is_run
+
+        saved: Stream = None if is_run(path) else ts.load(path)  # type: ignore[assignment]
+        if not isinstance(saved, ts.Stream):
+            raise InputError(f"cannot resume {path}, which holds no model of a table")
+        fresh = self.stream("cpu")
+        was, now = _settings(saved), _settings(fresh)
+        if was["command"] != now["command"]:
+            raise InputError(f"cannot resume {path}, which thinstream {was['command']} made")
+        changed = [
+            f"--{name} was {_shown(was[name])} and is now {_shown(value)}"
+            for name, value in now.items()
+            if name in was and _shown(was[name]) != _shown(value)
+        ]
+        if changed:
+            raise InputError(f"cannot resume {path} with other settings: {'; '.join(changed)}")
+        # These two only say how rows are read, and a message may have asked for either.
+        pattern = self.schema.time_format or saved.schema.time_format
+        saved.schema = replace(saved.schema, time_format=pattern, lateness=self.schema.lateness)
+        if saved.slicer:
+            saved.slicer.lateness = saved.schema.late_slices
+        if saved.model.device != device:
+            saved.model.device = device
+        return saved
+
+
+def _settings(stream: "Stream") -> dict[str, Any]:
+    """By the names of their options."""
+    model, schema, given = stream.model, stream.schema, stream.ledger.notes.get("model", {})
+    found = {
+        "command": type(model).__name__.removeprefix("Streaming").lower(),
+        "modes": [name_key(mode) for mode in schema.modes],
+        "time": schema.time and name_key(schema.time),
+        "weight": schema.weight and name_key(schema.weight),
+        "shared-labels": stream.shared_labels,
+        "rank": getattr(model, "rank", None) or model.ranks,
+        "half-life": model.half_life,
+    }
+    if schema.time_format:
+        found["time-format"] = schema.time_format
+    if stream.slicer:
+        names = {"seed": "seed", "nonnegative": "nonnegative", "max_rows": "max-slices"}
+        found |= {option: given[name] for name, option in names.items() if name in given}
+        return found | {"every": schema.step and schema.step.length, "loss": model.loss.name}
+    rules = {kind: name for name, kind in RULES.items()}
+    found |= {"window": model.window, "window-events": model.window_events, "memory": model.memory}
+    return found | {"rule": rules.get(type(model.rule).__name__, "default")}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    if value is None or isinstance(value, bool):
+        return "given" if value else "not given"
+    return value if isinstance(value, str) else f"{value:.12g}"
 
 
 def svd(table: Table, reading: Reading, rank: int, tracking: Tracking) -> Recipe:
@@ -61,15 +123,13 @@ def cp(
     time: str,
     every: str,
     half_life: str | None,
+    lateness: str,
     model: dict[str, Any],
 ) -> Recipe:
-    step, slices = Duration.parse("--every", every), None
-    if half_life is not None:
-        length, has_unit = Duration.parse("--half-life", half_life)
-        if has_unit and not step.has_unit:
-            raise InputError(f"--half-life {half_life} needs a unit on --every too")
-        slices = length / step.length if has_unit else length
-    schema = Schema(_modes(table, reading), time, table.weight, every, reading.time_format)
+    Duration.parse("--every", every)
+    modes = tuple(mode for mode in _modes(table, reading) if table.modes or mode != time)
+    schema = Schema(modes, time, table.weight, every, reading.time_format, lateness=lateness)
+    slices = None if half_life is None else schema.in_slices("--half-life", half_life)
     return Recipe(table, _options(reading), schema, "StreamingCP", model | {"half_life": slices})
 
 
@@ -98,12 +158,12 @@ def _tracked(
     return Recipe(table, _options(reading), schema, kind, model)
 
 
-def _options(reading: Reading) -> TextOptions:
-    return TextOptions(**{k: v for k, v in vars(reading).items() if k != "time_format"})
+def _options(reading: Reading) -> ReadOptions:
+    return ReadOptions(**{k: v for k, v in vars(reading).items() if k != "time_format"})
 
 
 def _modes(table: Table, reading: Reading) -> tuple[str, ...]:
     """A list such as `src, dst`. A name with a comma goes in double quotes."""
     if table.modes is None:
-        raise InputError("give --modes")
+        return usual_modes(table.files[0], _options(reading))
     return tuple(name.strip() for name in cells(table.modes, ","))

@@ -41,7 +41,10 @@ def summarise(saved: Any, top: int) -> Summary:
     schema = saved.schema
     summary |= {"rows": saved.rows, "shape": list(saved.shape), "modes": list(schema.modes)}
     summary |= {"time": schema.time, "weight": schema.weight, "dated": saved.dated}
-    summary["shared_labels"] = saved.shared_labels
+    summary |= {"shared_labels": saved.shared_labels, "bad_rows": saved.ledger.bad_rows}
+    if saved.slicer and saved.slicer.error:
+        names = ("relative_error", "error_is_exact", "error_slices")
+        summary |= dict(zip(names, saved.slicer.error, strict=True))
     members = saved.strongest(top) if result is not None else {}
     # A Tucker model's patterns are its core's largest entries, each with a column of every factor.
     columns = [(k,) * len(members) for k in range(min(map(len, members.values()), default=0))]
@@ -64,6 +67,9 @@ def summarise(saved: Any, top: int) -> Summary:
         summary |= {"every": schema.every, "slice_starts": saved.slices()}
         for component, activity in zip(summary["components"], result.factors[-1].T, strict=True):
             component["activity"] = activity
+        summary["slice_scores"] = saved.slice_scores()
+    if saved.scores.kept:
+        summary["alerts"] = [alert._asdict() for alert in saved.alerts()]
     return summary
 
 
@@ -76,7 +82,9 @@ def say_summary(summary: Summary) -> None:
     if summary.get("now") is not None and (memory := _memory(summary)):
         say(f"{memory}, as of {time_text(summary['now'], summary.get('dated', False))}.")
     if summary["relative_error"] is not None:
-        say(f"Relative error {_error(summary)}.")
+        count = summary.get("error_slices", 0)
+        span = f", over the last {count:,} slices" if 0 < count < summary.get("slices", 0) else ""
+        say(f"Relative error {_error(summary)}{span}.")
     kinds = ("singular_values", "weights", "core_values")
     strengths: Any = next((summary[kind] for kind in kinds if kind in summary), ())
     if "components" not in summary:
@@ -91,6 +99,10 @@ def say_summary(summary: Summary) -> None:
     if used < len(strengths) and "core_values" not in summary:
         say()
         say(f"The data fills only {used} of the {len(strengths)} components.")
+    if "alerts" in summary:
+        from thinstream.cli.alerts import say_alerts
+
+        say_alerts(summary)
 
 
 def _memory(summary: Summary) -> str:

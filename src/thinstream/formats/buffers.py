@@ -4,11 +4,13 @@
 reading a few million rows. So do Arrow's compute functions when given a Python scalar.
 """
 
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 TEXT = pa.large_string()
@@ -69,8 +71,43 @@ def text_bytes(text: pa.Array) -> bytes:
 
 def distinct(array: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
     """Values, and for each row of an array without nulls, the position of its value."""
-    coded = array if pa.types.is_dictionary(array.type) else array.dictionary_encode()
-    return coded.dictionary, to_numpy(coded.indices)
+    array = array.dictionary_encode()
+    return array.dictionary, to_numpy(array.indices)
+
+
+def coded(positions: pa.Array, values: pa.Array) -> pa.Array:
+    """The column whose rows are these positions in `values`."""
+    return pa.DictionaryArray.from_arrays(positions, values, safe=False)
+
+
+def relabelled(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """`change(column)`, which for a coded column works on its distinct values alone."""
+    if pa.types.is_dictionary(column.type):
+        return coded(column.indices, change(column.dictionary))
+    return change(column)
+
+
+def with_default(default: str, text: pa.Array) -> pa.Array:
+    """`default` in place of each empty value."""
+    if text.type != TEXT:
+        return text
+    return pc.if_else(pc.binary_length(text).cast(pa.bool_()), text, text_array([default])[0])
+
+
+def trimmed(column: pa.Array) -> pa.Array:
+    """Without spaces around a value, and with each accent in its one composed form."""
+    if pa.types.is_dictionary(column.type):
+        return relabelled(column, trimmed)
+    if column.type != TEXT:
+        return column
+    data = text_parts(column)[1]
+    if data.view(np.int8).min(initial=127) > ord(" "):  # ASCII without a space
+        return column
+    if data.max() < 128:
+        return pc.ascii_trim_whitespace(column)
+    if not unicodedata.is_normalized("NFC", text_bytes(column).decode()):
+        column = text_array(unicodedata.normalize("NFC", value) for value in column.to_pylist())
+    return pc.utf8_trim_whitespace(column)
 
 
 def looked_up(text: pa.Array, meaning: Callable[[str], float]) -> NDArray[np.float64]:

@@ -5,80 +5,126 @@ its line number and its text, and a stray quote cannot swallow the rows after it
 """
 
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import csv
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import TEXT, one_array, text_array, text_bytes, to_arrow
-from thinstream.formats.chunks import BadRow, Chunk
-from thinstream.formats.layout import (
-    BLANKS,
-    SAMPLE_LINES,
-    Layout,
-    TextOptions,
-    find_layout,
-    is_empty,
-)
+from thinstream.formats.buffers import TEXT, one_array, to_arrow, trimmed
+from thinstream.formats.chunks import BLANKS, BadRow, Chunk, Chunks, ReadOptions
+from thinstream.formats.layout import SAMPLE_LINES, Layout, is_empty
 from thinstream.formats.schema import Schema
-from thinstream.formats.text import TextFile, UndecodableText
-
-LONGEST_ROW = 4 << 20  # bytes
+from thinstream.formats.sources import Blocks
+from thinstream.formats.text import LONGEST_ROW, BadText
 
 _LINE_FEED, _QUOTE, _SPACE, _TAB = b'\n" \t'
+_PATIENCE = 10  # lines of a slow feed that may yet turn out to be a title
 Positions = NDArray[np.intp]
 
 
-def read_delimited(path: str, schema: Schema, options: TextOptions) -> Iterator[Chunk]:
-    """The schema's columns as trimmed text. Empty rows, comments and repeated headers are gone."""
-    with TextFile(path, options.encoding) as file:
-        layout, line, rest = None, 1, b""
-        try:
-            for block in chain(file, [None]):
-                last = block is None
-                data, rest = _whole_lines(rest, b"\n" * bool(rest) if block is None else block)
-                if layout is None and data:
-                    sample = data.split(b"\n", SAMPLE_LINES)[:-1]
-                    if len(sample) < SAMPLE_LINES and len(data) < LONGEST_ROW and not last:
-                        rest = data + rest
-                        data = b""
-                    else:
-                        lines = [text.decode() for text in sample]
-                        layout = find_layout(file.name, lines, schema.columns, options)
-                        skip = layout.skip if layout else len(sample)
-                        data, line = data.split(b"\n", skip)[-1], line + skip
-                        if layout is None and data.strip():
-                            raise InputError(f"{file.name} has no table in its first {skip} lines")
-                if layout and data:
-                    records = _Records(data, layout, line, last)
+class Dialect:
+    """What sets one kind of delimited text apart. An instance reads one table."""
+
+    quoted = True
+
+    def __init__(self, name: str, schema: Schema, options: ReadOptions) -> None:
+        self.name, self.schema, self.options = name, schema, options
+
+    def layout(self, lines: Sequence[str]) -> Layout | None:
+        """What the first lines show, or None if they hold no table."""
+        raise NotImplementedError
+
+    def section_end(self, data: bytes) -> int:
+        """Where in these lines the layout ceases to hold."""
+        return len(data)
+
+    def is_coded(self, name: str) -> bool:
+        """Labels repeat, so what follows works on their distinct values. Times may not."""
+        return name in self.schema.label_columns
+
+    def not_data(self, records: "Records") -> set[int]:
+        """The records that are empty, comments or the header again."""
+        layout = records.layout
+        filler = b' \t"\n' + layout.separator.encode()
+        found = {
+            record
+            for record in records.starting_with([filler] * 3)
+            if is_empty(records.text(record), layout.separator)
+        }
+        if layout.commented:
+            found.update(records.starting_with([b"#%", b"#% \n"]))
+        if layout.header is not None:
+            header = layout.header.encode() + b"\n"
+            for form in {header, _single_spaces(header)}:
+                for start in (b"", "\ufeff".encode()):
+                    found.update(records.starting_with([bytes([byte]) for byte in start + form]))
+        return found
+
+    def finished(self, chunk: Chunk) -> Chunk:
+        return chunk
+
+    def end(self) -> None:
+        """Refuse a table that ends too soon."""
+
+
+def read_delimited(blocks: Blocks, dialect: Dialect) -> Chunks:
+    """The layout's columns as trimmed text."""
+    layout, line, rest = None, 1, b""
+    try:
+        for block in chain((block for block in blocks if block != b""), [b""]):
+            data, rest, last = rest + block if block else rest, b"", block == b""
+            while data:
+                if layout is None:
+                    sample = [text.decode() for text in data.split(b"\n", SAMPLE_LINES)[:-1]]
+                    if last or len(sample) == SAMPLE_LINES or len(data) >= LONGEST_ROW:
+                        layout = dialect.layout(sample)
+                    elif block is not None or not (layout := _early_layout(sample, dialect)):
+                        rest = data
+                        break
+                    skip = layout.skip if layout else len(sample)
+                    data, line = data.split(b"\n", skip)[-1], line + skip
+                    if layout is None and data.strip():
+                        raise InputError(f"{dialect.name} has no table in its first {skip} lines")
+                if layout is None:
+                    line += data.count(b"\n")
+                    break
+                if end := dialect.section_end(data):
+                    records = Records(data[:end], layout, dialect, line, last)
                     if len(records.starts):
-                        yield records.chunk(file, schema)
-                    line, rest = records.next_line, records.unfinished + rest
-                if len(rest) - rest.rfind(b"\n") > LONGEST_ROW:
-                    line += rest.count(b"\n")
-                    raise InputError(f"{file.name}, line {line} is over {LONGEST_ROW >> 20} MiB")
-        except UndecodableText as error:
-            line += rest.count(b"\n")
-            raise InputError(f"{file.name}, line {line}: {error}") from None
+                        yield dialect.finished(records.chunk())
+                    line, rest = records.next_line, records.unfinished
+                if data := data[end:]:
+                    layout = None
+            if block is None:
+                yield None
+    except BadText as error:
+        line += rest.count(b"\n")
+        raise InputError(f"{dialect.name}, line {line}: {error}") from None
+    dialect.end()
 
 
-def _whole_lines(before: bytes, block: bytes) -> tuple[bytes, bytes]:
-    """`before + block`, cut after the last line that `block` ends, with one copy."""
-    cut = block.rfind(b"\n") + 1
-    return (before + memoryview(block)[:cut], block[cut:]) if cut else (b"", before + block)
+def _early_layout(sample: list[str], dialect: Dialect) -> Layout | None:
+    """A slow feed cannot wait for a whole sample, so its first row has to do."""
+    try:
+        layout = dialect.layout(sample)
+    except InputError:
+        if len(sample) < _PATIENCE:
+            return None
+        raise
+    return layout if layout and "".join(sample[layout.skip :]).strip() else None
 
 
-class _Records:
+class Records:
     """Whole lines, grouped into records: a record has several lines if a quoted cell does."""
 
-    def __init__(self, data: bytes, layout: Layout, first_line: int, last: bool) -> None:
-        self.layout = layout
+    def __init__(
+        self, data: bytes, layout: Layout, dialect: Dialect, first_line: int, last: bool
+    ) -> None:
+        self.layout, self.dialect = layout, dialect
         if layout.separator == BLANKS:
             data = _single_spaces(data)
         elif layout.padded and b'"' in data:  # Arrow sees a quote only at the start of a cell
@@ -90,7 +136,7 @@ class _Records:
         self.unclosed: list[int] = []  # where the records start whose quote is never closed
         self.stop, self.lines = len(data), np.arange(first_line, first_line + len(ends))
         self.next_line = first_line + len(ends)
-        if b'"' in data:
+        if dialect.quoted and b'"' in data:
             begins = self._join_quoted_lines(starts, ends, last)
             self.next_line = first_line + int(np.searchsorted(ends, self.stop))
             starts, self.lines = starts[begins], self.lines[begins]
@@ -124,53 +170,56 @@ class _Records:
                 self.unclosed.append(start)
         return begins
 
-    def chunk(self, file: TextFile, schema: Schema) -> Chunk:
+    def chunk(self) -> Chunk:
         """Split the records into cells."""
         layout = self.layout
         unclosed = np.searchsorted(self.starts, self.unclosed).tolist()
-        table, ragged = self._split(unclosed, schema)
+        table, ragged = self._split(unclosed)
         records = np.arange(len(self.starts))
         if ragged:
             records = np.delete(records, list(ragged))
         if len(records) != table.num_rows:
-            raise InputError(f"{file.name}: a quote after line {self.lines[0]} is never closed")
+            raise InputError(
+                f"{self.dialect.name}: a quote after line {self.lines[0]} is never closed"
+            )
         reasons = {
             record: f"the row has {count} cell{'s' * (count != 1)}, not {layout.width}"
             for record, count in ragged.items()
         } | dict.fromkeys(unclosed, "a quote is never closed")
-        skipped = self._not_data() | {
+        skipped = self.dialect.not_data(self) | {
             record for record in ragged if is_empty(self.text(record), layout.separator)
         }
         if skipped or unclosed:
             kept = ~np.isin(records, [*skipped, *unclosed])
             table, records = table.filter(to_arrow(kept)), records[kept]
         return Chunk(
-            file.name,
+            self.dialect.name,
             {
-                name: _trimmed(one_array(table[str(position)]))
-                for name, position in zip(schema.columns, layout.positions, strict=True)
+                name: trimmed(one_array(table[str(position)]))
+                for name, position in layout.positions.items()
             },
-            lambda row: (int(self.lines[records[row]]), self.text(records[row])),
+            self.lines if len(records) == len(self.lines) else self.lines[records],
+            lambda row: self.text(records[row]),
             [
-                BadRow(file.name, int(self.lines[record]), None, reason, self.text(record))
+                BadRow(self.dialect.name, int(self.lines[record]), None, reason, self.text(record))
                 for record, reason in sorted(reasons.items())
                 if record not in skipped
             ],
-            file.position(),
-            layout.separator == ";",
+            "," if layout.separator == ";" else None,
         )
 
-    def _split(self, unclosed: list[int], schema: Schema) -> tuple[pa.Table, dict[int, int]]:
+    def _split(self, unclosed: list[int]) -> tuple[pa.Table, dict[int, int]]:
         """The wanted columns, and the number of cells in each record that has the wrong number."""
         data = self.bytes[: self.stop]
         if unclosed:
             data = data.copy()
             for record in unclosed:
                 data[self.starts[record] : self.ends[record]] = _SPACE
-        # Labels repeat, so what follows works on their distinct values. Times and weights may not.
+        positions = self.layout.positions
+        labels = {positions[name] for name in filter(self.dialect.is_coded, positions)}
         types = {
-            str(position): pa.dictionary(pa.int32(), TEXT) if name in schema.label_columns else TEXT
-            for name, position in zip(schema.columns, self.layout.positions, strict=True)
+            str(position): pa.dictionary(pa.int32(), TEXT) if position in labels else TEXT
+            for position in positions.values()
         }
         ragged = {}
 
@@ -187,6 +236,7 @@ class _Records:
             ),
             csv.ParseOptions(
                 delimiter=self.layout.separator,
+                quote_char='"' if self.dialect.quoted else False,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
             ),
@@ -194,25 +244,7 @@ class _Records:
         )
         return table, ragged
 
-    def _not_data(self) -> set[int]:
-        """The records that are empty, comments or the header again."""
-        layout = self.layout
-        filler = b' \t"\n' + layout.separator.encode()
-        found = {
-            record
-            for record in self._starting_with([filler] * 3)
-            if is_empty(self.text(record), layout.separator)
-        }
-        if layout.commented:
-            found.update(self._starting_with([b"#%", b"#% \n"]))
-        if layout.header is not None:
-            header = layout.header.encode() + b"\n"
-            for form in {header, _single_spaces(header)}:
-                for start in (b"", "\ufeff".encode()):
-                    found.update(self._starting_with([bytes([byte]) for byte in start + form]))
-        return found
-
-    def _starting_with(self, choices: Sequence[bytes]) -> list[int]:
+    def starting_with(self, choices: Sequence[bytes]) -> list[int]:
         """The records whose byte k is among `choices[k]`, a line feed repeating past their end."""
         records = None
         for k, choice in enumerate(choices):
@@ -228,23 +260,14 @@ class _Records:
 
 def _single_spaces(data: bytes) -> bytes:
     """Whole lines with one space for each run of blanks, and none at either end of a line."""
-    text = np.frombuffer(data.replace(b"\t", b" "), np.uint8)
+    data = data.replace(b"\t", b" ")
+    text = np.frombuffer(data, np.uint8)
+    blank = text <= _SPACE
+    if not blank[0] and not (blank[1:] & blank[:-1]).any():
+        return data
     spare = text == _SPACE
     spare[1:] &= spare[:-1] | (text[:-1] == _LINE_FEED)
     if spare.any():
         text = text[~spare]
     spare = np.append((text[:-1] == _SPACE) & (text[1:] == _LINE_FEED), False)
     return (text[~spare] if spare.any() else text).tobytes()
-
-
-def _trimmed(column: pa.Array) -> pa.Array:
-    """Without spaces around a value, and with each accent in its one composed form."""
-    if pa.types.is_dictionary(column.type):
-        values = _trimmed(column.dictionary)
-        return pa.DictionaryArray.from_arrays(column.indices, values, safe=False)
-    content = text_bytes(column)
-    if content.isascii():
-        return pc.ascii_trim_whitespace(column)
-    if not unicodedata.is_normalized("NFC", content.decode()):
-        column = text_array(unicodedata.normalize("NFC", value) for value in column.to_pylist())
-    return pc.utf8_trim_whitespace(column)

@@ -29,6 +29,7 @@ def table_rows(
     for row, name, reason in faults:
         # The reasons speak of the command's options.
         reason = re.sub(r"--decimal .*", "the column as numbers", reason)
+        reason = reason.partition(" (--missing")[0]
         raise InputError(f"row {row}, column {name}: {reason.replace('--time-', 'time_')}")
     return rows, spellings
 
@@ -67,7 +68,7 @@ def arrow_column(name: str, values: Any) -> pa.Array:
             values = values.to_arrow()
         elif not isinstance(values, pa.Array | pa.ChunkedArray):
             values = pa.array(values, from_pandas=True)
-        column = _simplified(values)
+        column = simplified(values)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"column {name} must be a sequence of one type: {error}") from None
     if column.null_count:
@@ -76,14 +77,14 @@ def arrow_column(name: str, values: Any) -> pa.Array:
     return column
 
 
-def _simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
+def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
     if values.type in (pa.string(), pa.string_view(), pa.null()):
         values = values.cast(TEXT)
     values = one_array(values)
     if not pa.types.is_dictionary(values.type):
         return values
     # Categories stay coded where they are text and fewer than the rows.
-    categories = _simplified(values.dictionary)
+    categories = simplified(values.dictionary)
     if categories.type != TEXT or categories.null_count or len(categories) > len(values):
         return categories.take(values.indices)
     return pa.DictionaryArray.from_arrays(values.indices.cast(pa.int32()), categories)

@@ -4,55 +4,30 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from thinstream.errors import InputError
+from thinstream.formats.chunks import BLANKS, ReadOptions
 from thinstream.formats.schema import find_columns, listed, name_key
 
-BLANKS = " "  # as a separator: any run of spaces and tabs
 MOST_COLUMNS = 16_384
 SAMPLE_LINES = 200
 
-_SEPARATORS = ("\t", ";", ",", "|", BLANKS)
-_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": BLANKS}
 _COMMENT = re.compile(r"(?:#+|%+)(?: |$)")
+_EDGE = re.compile(r"\s*\d+\s+\d+(\s+[-+.\deE]+)*\s*")  # no header looks like this
 _QUOTED = re.compile(r'"[^"]*"')
 _COMMA_BETWEEN_CELLS = re.compile(r"(?<!\d),(?! )|,(?![\d ])")
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    """What a file cannot always tell. None leaves each to the reader."""
-
-    header: bool | None = None
-    separator: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"--decimal must be . or , not {self.decimal!r}")
-        if any(len(s) != 1 or not s.isascii() or s in '"\r\n\0' for s in self.separators):
-            raise InputError(
-                f"--separator must be one character, tab or space, not {self.separator!r}"
-            )
-
-    @property
-    def separators(self) -> tuple[str, ...]:
-        if self.separator is None:
-            return _SEPARATORS
-        return (_SEPARATOR_NAMES.get(self.separator.lower(), self.separator),)
 
 
 class Layout(NamedTuple):
     separator: str
     skip: int  # lines before the first row
     width: int  # cells in a row
-    positions: list[int]  # of the wanted columns
-    header: str | None  # as written, to know it again in files that were joined
-    commented: bool  # comments above the table, so perhaps within it too
-    padded: bool  # a space follows each separator
+    positions: dict[str, int]  # of the wanted columns
+    header: str | None = None  # as written, to know it again in files that were joined
+    names: Sequence[str] = ()
+    commented: bool = False  # comments above the table, so perhaps within it too
+    padded: bool = False  # a space follows each separator
 
 
 def cells(line: str, separator: str) -> list[str]:
@@ -70,7 +45,7 @@ def is_empty(line: str, separator: str) -> bool:
 
 
 def find_layout(
-    name: str, lines: Sequence[str], wanted: Sequence[str], options: TextOptions
+    name: str, lines: Sequence[str], wanted: Sequence[str], options: ReadOptions
 ) -> Layout | None:
     """The layout that a file's first `lines` show, or None if they hold nothing."""
     filled = {i: line for i, line in enumerate(lines) if not is_empty(line, ",;")}
@@ -81,23 +56,28 @@ def find_layout(
     }
     if any(line.count(s) > MOST_COLUMNS for line in rows.values() for s in ",;\t"):
         raise InputError(f"{name} has more than {MOST_COLUMNS:,} columns")
-    if not filled or (options.header is False and not rows):
+    by_position = options.header is False or (
+        options.header is None
+        and all(column.strip().isdecimal() for column in wanted)
+        and (options.format == "snap" or bool(_EDGE.fullmatch(next(iter(rows.values()), "0 0"))))
+    )
+    if not filled or (by_position and not rows):
         return None
-    if options.header is False:
+    if by_position:
         separator, width, start = _shape(name, rows, options.separators)
-        positions = _numbered(name, wanted, width)
-        skip, header = min(rows), None
+        positions = numbered(name, wanted, width)
+        skip, header, names = min(rows), None, list[str]()
         first = rows[start]
     else:
         at, separator, names = _header(name, filled, rows, wanted, options)
         at = lines.index(lines[at])  # a header that is repeated counts from its first line
-        positions = find_columns(wanted, names, name)
+        positions = dict(zip(wanted, find_columns(wanted, names, name), strict=True))
         skip, header = at + 1, lines[at]
         first = next((line for i, line in rows.items() if i > at), header)
-        width = max(_width(names, cells(first, separator)), max(positions) + 1)
+        width = max(_width(names, cells(first, separator)), max(positions.values()) + 1)
     commented = any(_COMMENT.match(line) for line in lines[:skip])
     padded = separator != BLANKS and f"{separator} " in _QUOTED.sub("", first)
-    return Layout(separator, skip, width, positions, header, commented, padded)
+    return Layout(separator, skip, width, positions, header, names, commented, padded)
 
 
 def _header(
@@ -105,7 +85,7 @@ def _header(
     filled: dict[int, str],
     rows: dict[int, str],
     wanted: Sequence[str],
-    options: TextOptions,
+    options: ReadOptions,
 ) -> tuple[int, str, list[str]]:
     """The line that names every wanted column, its separator and its names.
 
@@ -126,8 +106,10 @@ def _header(
     if found:
         return min(found)[2:]
     rows = rows or filled
-    separator, _, at = _shape(name, rows, options.separators)
-    at = min(rows) if numbers else at
+    separator, width, at = _shape(name, rows, options.separators)
+    # A spreadsheet pads its title to the table's width.
+    full = (i for i in rows if i >= at and 2 * sum(map(bool, cells(rows[i], separator))) > width)
+    at = min(rows) if numbers else next(full, at)
     names = cells(rows[at], separator)
     if numbers and not options.header:
         raise InputError(
@@ -172,12 +154,11 @@ def _only_decimal_commas(rows: dict[int, str]) -> bool:
     return all(re.fullmatch(r"[+-]?[\d.]+,\d+", word) for word in words)
 
 
-def _numbered(name: str, wanted: Sequence[str], width: int) -> list[int]:
+def numbered(name: str, wanted: Sequence[str], width: int) -> dict[str, int]:
     numbers = [str(position + 1) for position in range(width)]
     for column in wanted:
         if column.strip() not in numbers:
             raise InputError(
-                f"{name} has no column {column!r}; with --no-header its columns are "
-                f"{listed(numbers)}"
+                f"{name} has no column {column!r}; by position its columns are {listed(numbers)}"
             )
-    return [int(column) - 1 for column in wanted]
+    return {column: int(column) - 1 for column in wanted}

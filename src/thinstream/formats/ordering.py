@@ -1,14 +1,14 @@
 """Rows put in the order of their time slices, through a temporary file when they are many."""
 
+import math
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from thinstream.formats.buffers import to_arrow, to_numpy
-from thinstream.formats.events import in_batches
 from thinstream.formats.rows import Rows
 
 RUN_ROWS = 1 << 19
@@ -19,39 +19,74 @@ class _Piece(NamedTuple):
     first_slice: int
     offset: int
     length: int
+    schema: pa.Schema
 
 
-def in_slice_order(parts: Iterable[Rows], run_rows: int = RUN_ROWS) -> Iterator[Rows]:
-    """An external merge sort. Memory holds about one run, and a 256th of each other run.
+class Sorter:
+    """A stable external merge sort. Memory holds about one run, and a 256th of each other run.
 
     Sorted runs are written in pieces. Read back in the order of their first slices, the pieces
     complete every slice before the first of the next piece.
     """
-    with tempfile.SpooledTemporaryFile(32 << 20) as spill:
-        pieces, dated, schema = [], False, None
-        for run in in_batches(parts, lambda: run_rows):
-            table, dated = _sorted(_decoded(run.table)), dated or run.dated
-            schema = table.schema
-            for batch in table.to_batches(max(run_rows // _PIECES_A_RUN, 1)):
-                offset = spill.tell()
-                pieces.append(
-                    _Piece(batch["slice"][0].as_py(), offset, spill.write(batch.serialize()))
-                )
-        pieces.sort()
-        pool, fresh = [], 0
-        for piece, following in zip(pieces, [*pieces[1:], None], strict=False):
-            pool.append(_read(spill, piece, schema))
-            fresh += pool[-1].num_rows
-            if following is None:
-                yield Rows(_sorted(pa.concat_tables(pool)), dated)
-            elif fresh >= run_rows // 4:
-                table = _sorted(pa.concat_tables(pool))
-                slices = to_numpy(table["slice"])
-                ready = np.searchsorted(slices, following.first_slice)
-                if not ready and len(slices) > run_rows:  # a slice too large to pass on whole
-                    ready = np.searchsorted(slices, following.first_slice, "right")
-                yield Rows(table[:ready], dated)
-                pool, fresh = [table[ready:]], 0
+
+    def __init__(self, run_rows: int = RUN_ROWS) -> None:
+        self._run_rows, self._dated = run_rows, False
+        self._spill = tempfile.SpooledTemporaryFile(32 << 20)  # noqa: SIM115
+        self._pieces: list[_Piece] = []
+        self._held: list[Rows] = []
+        self._held_rows = 0
+        self.last_slice = -math.inf
+
+    def add(self, rows: Rows) -> None:
+        self.last_slice = max(self.last_slice, int(to_numpy(rows.table["slice"]).max()))
+        self._held.append(rows)
+        self._held_rows += rows.size
+        if self._held_rows >= self._run_rows:
+            self._write()
+
+    def _write(self) -> None:
+        run, self._held, self._held_rows = Rows.join(self._held), [], 0
+        table, self._dated = _sorted(_decoded(run.table)), self._dated or run.dated
+        for batch in table.to_batches(max(self._run_rows // _PIECES_A_RUN, 1)):
+            offset, length = self._spill.tell(), self._spill.write(batch.serialize())
+            self._pieces.append(_Piece(batch["slice"][0].as_py(), offset, length, table.schema))
+
+    def __iter__(self) -> Iterator[Rows]:
+        """Once, in parts that may end within a slice."""
+        if self._held_rows:
+            self._write()
+        pieces = sorted(self._pieces, key=lambda piece: piece[:2])
+        pool: dict[int, Rows] = {}  # by offset, which keeps the order of the input
+        fresh = 0
+        with self._spill:
+            for piece, following in zip(pieces, [*pieces[1:], None], strict=False):
+                pool[piece.offset] = rows = self._read(piece)
+                fresh += rows.size
+                if following and fresh < self._run_rows // 4:
+                    continue
+                ready = self._ready(pool, following)
+                if ready:
+                    yield Rows(_sorted(Rows.join(ready).table), self._dated)
+                fresh = 0
+
+    def _ready(self, pool: dict[int, Rows], following: _Piece | None) -> list[Rows]:
+        """Take from `pool` the rows that come before the first of the `following` piece."""
+        ready = []
+        for offset in sorted(pool):
+            rows, count = pool.pop(offset), None
+            if following:
+                limit = following.first_slice + (offset < following.offset)
+                count = int(np.searchsorted(to_numpy(rows.table["slice"]), limit))
+                if count < rows.size:
+                    pool[offset] = rows.part(count)
+            if count != 0:
+                ready.append(rows.part(0, count))
+        return ready
+
+    def _read(self, piece: _Piece) -> Rows:
+        self._spill.seek(piece.offset)
+        data = pa.py_buffer(self._spill.read(piece.length))
+        return Rows(pa.Table.from_batches([pa.ipc.read_record_batch(data, piece.schema)]))
 
 
 def _decoded(table: pa.Table) -> pa.Table:
@@ -68,9 +103,3 @@ def _sorted(table: pa.Table) -> pa.Table:
     if (slices[1:] >= slices[:-1]).all():
         return table
     return table.take(to_arrow(np.argsort(slices, kind="stable")))
-
-
-def _read(spill: IO[bytes], piece: _Piece, schema: pa.Schema) -> pa.Table:
-    spill.seek(piece.offset)
-    batch = pa.ipc.read_record_batch(pa.py_buffer(spill.read(piece.length)), schema)
-    return pa.Table.from_batches([batch])

@@ -3,7 +3,7 @@
 import csv
 import os
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from thinstream.errors import InputError
 from thinstream.formats.chunks import BadRow
@@ -14,10 +14,11 @@ Path = str | os.PathLike[str]
 class BadRowsFile:
     """A CSV file of the rows that were set aside, with where each was and why.
 
-    A resumed run keeps the first `length` bytes, which is what its checkpoint had seen.
+    `note` is a path and a length. If it is this file's, a resumed run keeps that much of it.
     """
 
-    def __init__(self, path: Path, length: int = 0) -> None:
+    def __init__(self, path: Path, note: Sequence[Any] | None = None) -> None:
+        length = note[1] if note and note[0] == os.path.realpath(path) else 0
         self.path = path
         self._file = open(path, "a", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
         self._writer = csv.writer(self._file, lineterminator="\n")

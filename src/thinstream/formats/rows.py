@@ -22,6 +22,8 @@ from thinstream.formats.times import (
     read_times,
 )
 
+_LARGEST_WEIGHT = 1e200
+_IN_RANGE = f"within the limit of {_LARGEST_WEIGHT:g}"
 _DOMAINS: dict[str, tuple[str, Callable[[NDArray[np.float64]], NDArray[np.bool_]]]] = {
     "real": ("a finite number", np.isfinite),
     "nonnegative": ("0 or more, as the loss requires", lambda weights: weights >= 0),
@@ -34,7 +36,8 @@ class Rows(NamedTuple):
     """Events that are fit for a model once their labels have ids.
 
     The table has a column of text or integers for each mode, named "0", "1", ..., and where the
-    schema calls for them the numbers "time", "slice" and "weight". It holds no nulls.
+    schema calls for them the numbers "time", "slice" and "weight", and for scores, "row". It
+    holds no nulls.
     """
 
     table: pa.Table
@@ -55,7 +58,16 @@ class Rows(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
-        return cls(pa.concat_tables([part.table for part in parts]), any(p.dated for p in parts))
+        tables = [part.table for part in parts if part.size] or [parts[0].table]
+        if len({table.num_columns for table in tables}) > 1:  # a tensor has weights unasked
+            tables = list(map(_weighted, tables))
+        return cls(pa.concat_tables(tables), any(part.dated for part in parts))
+
+
+def _weighted(table: pa.Table) -> pa.Table:
+    if "weight" not in table.column_names:
+        table = table.append_column("weight", to_arrow(np.ones(table.num_rows)))
+    return table.select(sorted(table.column_names))
 
 
 class Fault(NamedTuple):
@@ -116,8 +128,11 @@ def to_rows(
             events["slice"] = to_arrow(np.nan_to_num(slices).astype(np.int64))
     if schema.weight and weights is not None:
         events["weight"] = to_arrow(checked(schema.weight, "a finite number", weights))
+        if len(weights) and not max(weights.max(), -weights.min()) <= _LARGEST_WEIGHT:
+            checks.append((schema.weight, _IN_RANGE, np.abs(weights) > _LARGEST_WEIGHT))
         kind, allowed = _DOMAINS[schema.domain]
-        checked(schema.weight, kind, np.where(allowed(weights), weights, np.nan))
+        if not (fits := allowed(weights)).all():
+            checks.append((schema.weight, kind, ~fits))
     table = pa.Table.from_arrays(list(events.values()), list(events))
     if not checks:
         return Rows(table, dated), iter(())
@@ -163,6 +178,14 @@ def plain(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
+def shown(column: pa.Array, row: int) -> str:
+    """One cell as text. Arrow spells times that Python cannot hold."""
+    try:
+        return column[row : row + 1].cast(TEXT)[0].as_py() or ""
+    except pa.ArrowException:
+        return str(column.type)
+
+
 def _empty(labels: pa.Array) -> NDArray[np.bool_] | None:
     """Which labels are empty, or None if none is."""
     coded = pa.types.is_dictionary(labels.type)
@@ -180,9 +203,11 @@ def _faults(
 ) -> Iterator[Fault]:
     for row in np.flatnonzero(bad).tolist():
         name, kind = next((name, kind) for name, kind, mask in checks if mask[row])
-        value = str(columns[name][row].as_py())
+        value = shown(columns[name], row)
         reason = f"{shortened(value)!r} is not {kind}" if value else "the cell is empty"
-        if value and (day_first := spellings[name].day_first) is not None:
+        if not value and kind in ("a label", "a finite number"):
+            reason += " (--missing LABEL takes such cells)"
+        elif value and (day_first := spellings[name].day_first) is not None:
             reason += f" (this column has the {'day' if day_first else 'month'} first)"
         elif value and kind == "a time":
             reason += " (for another spelling, give --time-format)"

@@ -1,5 +1,6 @@
 """Which columns of a table make an event, and how they are named."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -75,6 +76,7 @@ class Schema:
     every: str | float | None = None
     time_format: str | None = None
     epoch: bool = False
+    lateness: str | float | None = None
     domain: str = "real"  # of the weights: also "nonnegative", "positive" or "binary"
 
     def __post_init__(self) -> None:
@@ -96,6 +98,20 @@ class Schema:
     def step(self) -> Duration | None:
         """The length of a slice."""
         return None if self.every is None else Duration.parse("every", self.every)
+
+    @property
+    def late_slices(self) -> int:
+        """How many slices stay open behind the latest."""
+        if self.lateness is None or not str(self.lateness).strip("0. smhd"):
+            return 0
+        return math.ceil(round(self.in_slices("lateness", self.lateness), 9))
+
+    def in_slices(self, name: str, length: str | float) -> float:
+        """A length with a unit as a number of slices, which a bare number is already."""
+        step, (number, has_unit) = self.step, Duration.parse(name, length)
+        if step is None or (has_unit and not step.has_unit):
+            raise InputError(f"{name} {length} needs slices whose length has a unit")
+        return number / step.length if has_unit else number
 
     @property
     def clock_has_units(self) -> bool:

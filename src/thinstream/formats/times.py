@@ -57,7 +57,7 @@ def read_times(
         return Times(np.round((numbers - _EXCEL_1970) * DAY, 3), True)
     if pattern == "%s":
         return Times(numbers, True)
-    if first and units:
+    if first and units and witnesses.earlier.dated is None:
         _refuse_disguised_dates(numbers)
     return Times(numbers, False)
 
@@ -105,9 +105,9 @@ def in_seconds(times: Times) -> Times:
 
 
 def wild_times(
-    times: NDArray[np.float64], latest: float, after: NDArray[np.float64], half_life: float
+    times: NDArray[np.float64], latest: float, after: NDArray[np.float64], horizon: float
 ) -> NDArray[np.bool_]:
-    """Which times leap ten half-lives past all others, only for the next row to come back.
+    """Which times leap by `horizon` past all others, only for the next row to come back.
 
     `latest` is the clock before, and `after` holds the next time, if there is one. The leap must
     also dwarf the usual step between rows, which is long where the rows are in no order.
@@ -115,12 +115,12 @@ def wild_times(
     if not len(times):
         return np.zeros(0, np.bool_)
     around = np.concatenate([[latest], times, after if len(after) else [np.inf]])
-    spikes = times - np.maximum(around[:-2], around[2:]) > 10 * half_life
+    spikes = times - np.maximum(around[:-2], around[2:]) > horizon
     if not spikes.any():
         return spikes
     others = np.concatenate([times[~spikes], after])
     step = np.abs(np.diff(others)).mean() if len(others) > 1 else 0
-    return spikes & (times - others.max(initial=latest) > max(10 * half_life, 100 * step))
+    return spikes & (times - others.max(initial=latest) > max(horizon, 100 * step))
 
 
 def bin_numbers(times: Times, width: Duration) -> NDArray[np.float64]:

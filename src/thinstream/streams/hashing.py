@@ -1,12 +1,10 @@
 """A hash table of byte strings, which reads Arrow's buffers in place."""
 
-from typing import Any
-
 import numpy as np
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
+from thinstream.formats.addresses import load
 
 Bytes = NDArray[np.uint8]
 Numbers = NDArray[np.int64]
@@ -19,30 +17,17 @@ _LOW = np.uint64(0xFFFFFFFF)
 # The helpers take addresses, since Numba counts references to an array at every call.
 
 
-def _typed_load(context: Any, address: Any, like: Any) -> Any:
-    """The integer of `like`'s type at `address`, which need not be aligned."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_value_type(like).as_pointer())
-        return builder.load(pointer, align=1)
-
-    return like(address, like), generate
-
-
-_load: Any = intrinsic(_typed_load)
-
-
 @kernel(inline=True)
 def _last_word(start: int, length: int) -> np.uint64:
     """A string's last eight bytes, or all of a shorter one, with no read outside it."""
     if length >= 8:
-        return _load(start + length - 8, np.uint64(0))
+        return load(start + length - 8, np.uint64(0))
     if length >= 4:
-        low, high = _load(start, np.uint32(0)), _load(start + length - 4, np.uint32(0))
+        low, high = load(start, np.uint32(0)), load(start + length - 4, np.uint32(0))
         return np.uint64(high) << _HALF | np.uint64(low)
     word = np.uint64(0)
     for k in range(length):
-        word = word << np.uint64(8) | np.uint64(_load(start + k, np.uint8(0)))
+        word = word << np.uint64(8) | np.uint64(load(start + k, np.uint8(0)))
     return word
 
 
@@ -50,7 +35,7 @@ def _last_word(start: int, length: int) -> np.uint64:
 def _hash(start: int, length: int, seed: np.uint64) -> np.uint64:
     value = (seed + np.uint64(length)) * _ODD
     for k in range(0, length - 8, 8):
-        value = (value ^ _load(start + k, np.uint64(0))) * _ODD
+        value = (value ^ load(start + k, np.uint64(0))) * _ODD
         value ^= value >> _HALF
     value = (value ^ _last_word(start, length)) * _ODD
     return (value ^ value >> _HALF) * _ODD >> _HALF
@@ -59,7 +44,7 @@ def _hash(start: int, length: int, seed: np.uint64) -> np.uint64:
 @kernel(inline=True)
 def _equal(one: int, other: int, length: int) -> bool:
     for k in range(0, length - 8, 8):
-        if _load(one + k, np.uint64(0)) != _load(other + k, np.uint64(0)):
+        if load(one + k, np.uint64(0)) != load(other + k, np.uint64(0)):
             return False
     return _last_word(one, length) == _last_word(other, length)
 

@@ -1,36 +1,43 @@
 """Events gathered into time slices, for a model that takes one slice at a time."""
 
 import copy
-import math
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from thinstream.algebra import Events
 from thinstream.errors import InputError
 from thinstream.formats.schema import Duration
 from thinstream.formats.times import bin_labels
+from thinstream.streams.audit import Audit, Cells, summed
 from thinstream.streams.hashing import Numbers
 
 LONGEST_GAP = 1_000_000  # empty slices in a row
 _COMPACT_ROWS = 1 << 20
 
-Cells = tuple[Numbers, NDArray[np.float64]]  # (n, order) ids and their values
+Slices = dict[int, list[Cells]]
 
 
 class Slicer:
-    """Holds the latest slice open until a later one begins, since more of it may come."""
+    """Holds the latest slice open, and `lateness` before it, since more of them may come."""
 
-    def __init__(self, model: Any, order: int, step: Duration | None) -> None:
-        self.model, self.order, self.step = model, order, step
+    def __init__(self, model: Any, order: int, step: Duration | None, lateness: int) -> None:
+        self.model, self.order, self.step, self.lateness = model, order, step, lateness
         self.next: int | None = None  # the number of the first slice that the model lacks
-        self.open: list[Cells] = []  # of slice `next`
-        self.on_slice: Callable[[int, Events], None] | None = None
-        self._open_rows = 0
+        self.open: Slices = {}
+        self.audit: Audit | None = None
+        self.error: list[Any] | None = None  # what the audit found, until the model changes
+        self._before: tuple[Any, Slices] | None = None  # the model and `open` at a provisional end
         self._compact_at = _COMPACT_ROWS
+
+    @property
+    def first_open(self) -> int | None:
+        """The earliest slice that can still take rows, or None if any can."""
+        model = self._before[0] if self._before else self.model
+        if self.next is None or (not len(model) and self.lateness):
+            return None
+        return self.next - (len(self.model) - len(model))
 
     def add(self, coords: Numbers, values: Any, slices: Numbers | None, dated: bool) -> None:
         """Take events in any order, all or none of them. Without `slices` they make one slice."""
@@ -41,32 +48,38 @@ class Slicer:
         if (slices[1:] < slices[:-1]).any():
             order = np.argsort(slices, kind="stable")
             coords, values, slices = coords[order], values[order], slices[order]
+        model, waiting = self._before or (self.model, self.open)
+        groups = {number: list(parts) for number, parts in waiting.items()}
+        end = max([int(slices[-1]), *groups]) - self.lateness
         bounds = [0, *(np.flatnonzero(np.diff(slices)) + 1).tolist(), len(slices)]
-        groups = {
-            int(slices[start]): [(coords[start:stop], values[start:stop])]
-            for start, stop in pairwise(bounds)
-        }
-        first, last = int(slices[0]), int(slices[-1])
-        start = first if self.next is None else self.next
-        self._check(start, list(groups), dated)
-        # A copy lets go of the rest of the batch.
-        latest = [(part.copy(), weights.copy()) for part, weights in groups[last]]
-        if last > start:
-            groups[start] = self.open + groups.get(start, [])
-            self._close(range(start, last), groups, dated)
-        self.next = last
-        self.open += latest
-        self._open_rows += len(latest[0][0])
-        if self._open_rows >= self._compact_at:
-            self.open = [summed(*self._joined(self.open))]
-            self._open_rows = len(self.open[0][0])
-            self._compact_at = max(_COMPACT_ROWS, 2 * self._open_rows)
+        for low, high in pairwise(bounds):
+            number, part = int(slices[low]), (coords[low:high], values[low:high])
+            if number >= end:  # a copy lets go of the rest of the batch
+                part = (part[0].copy(), part[1].copy())
+            groups.setdefault(number, []).append(part)
+        start = min(groups) if self.first_open is None else self.first_open
+        self._check(start, sorted(groups), dated)
+        self._close(model, range(start, end), groups, dated)
+        self._compact()
 
-    def flush(self, dated: bool) -> None:
-        """Close the open slice."""
+    def flush(self, dated: bool, provisional: bool = False) -> None:
+        """Close the open slices. If `provisional`, more rows take the model back to before this."""
         if self.open and self.next is not None:
-            self._close(range(self.next, self.next + 1), {self.next: self.open}, dated)
-            self.next += 1
+            before = (copy.deepcopy(self.model), self.open) if provisional else None
+            self._close(self.model, range(self.next, max(self.open) + 1), self.open, dated)
+            self._before = before
+        elif not provisional:
+            self._before = None
+
+    def _compact(self) -> None:
+        rows = sum(len(values) for each in self.open.values() for _, values in each)
+        if rows >= self._compact_at or sum(map(len, self.open.values())) > len(self.open) + 1000:
+            self.open = {n: [summed(*self._joined(each))] for n, each in self.open.items()}
+            cells = sum(len(each[0][1]) for each in self.open.values())
+            self._compact_at = max(_COMPACT_ROWS, 2 * cells)
+
+    def open_ids(self, mode: int) -> Numbers:
+        return self._joined([part for each in self.open.values() for part in each])[0][:, mode]
 
     def _check(self, start: int, numbers: list[int], dated: bool) -> None:
         if numbers[0] < start:
@@ -82,22 +95,26 @@ class Slicer:
                     f"the limit is {LONGEST_GAP:,}; correct that time or make the slices longer"
                 )
 
-    def _close(self, numbers: range, groups: dict[int, list[Cells]], dated: bool) -> None:
+    def _close(self, model: Any, numbers: range, groups: Slices, dated: bool) -> None:
+        """Go on from `model`, which is the stream's own or an earlier state of it."""
         # The model refuses a slice whole, but it cannot take back the slices before it.
-        before = copy.deepcopy(self.model) if len(numbers) > 1 else None
-        number = numbers[0]
+        if len(numbers) > 1 or model is not self.model:
+            model = copy.deepcopy(model)
+            if model.device != self.model.device:
+                model.device = self.model.device
+        taken, number = [], numbers.start
         try:
             for number in numbers:
-                self.model.update(events := self._events(groups.get(number, [])))
-                if self.on_slice:
-                    self.on_slice(len(self.model) - 1, events)
-        except BaseException as error:
-            if before is not None:
-                self.model.__dict__ = before.__dict__
-            if isinstance(error, InputError):
-                raise InputError(f"the slice {self.names([number], dated)[0]}: {error}") from None
-            raise
-        self.open, self._open_rows, self._compact_at = [], 0, _COMPACT_ROWS
+                model.update(events := self._events(groups.get(number, [])))
+                taken += [(len(model) - 1, events)] if len(events) else []
+        except InputError as error:
+            raise InputError(f"the slice {self.names([number], dated)[0]}: {error}") from None
+        if self.audit:
+            self.audit.record(len(model) - len(numbers), taken)
+        self.model.__dict__ = model.__dict__
+        self.next = max(numbers.start, numbers.stop)
+        self.open = {n: parts for n, parts in groups.items() if n >= self.next}
+        self._before = self.error = None
 
     def _events(self, parts: list[Cells]) -> Events:
         coords, values = self._joined(parts)
@@ -118,20 +135,19 @@ class Slicer:
         return bin_labels(np.asarray(numbers), self.step or Duration(1, False), dated)
 
     def to_state(self) -> dict[str, Any]:
-        coords, values = self._joined(self.open)
-        return {"next": self.next, "coords": coords, "values": values, "room": self._compact_at}
+        model, waiting = self._before or (None, self.open)
+        return {
+            "next": self.next,
+            "before": model,
+            "open": [[number, *self._joined(parts)] for number, parts in waiting.items()],
+            "room": self._compact_at,
+            "error": self.error,
+            "audit": self.audit and self.audit.to_state(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.next, self._compact_at = state["next"], state["room"]
-        self._open_rows = len(state["values"])
-        self.open = [(state["coords"], state["values"])] if self._open_rows else []
-
-
-def summed(coords: Numbers, values: NDArray[np.float64]) -> Cells:
-    """Each cell once, so that a long slice takes the memory of its cells and not of its rows."""
-    sizes = [int(ids.max()) + 1 for ids in coords.T]
-    fits = math.prod(sizes) < 2**63
-    keys = np.ravel_multi_index(tuple(coords.T), sizes)[np.newaxis] if fits else coords.T
-    order = np.argsort(keys[0]) if fits else np.lexsort(keys)
-    starts = np.flatnonzero(np.append(True, np.diff(keys.take(order, axis=1)).any(axis=0)))
-    return coords.take(order[starts], axis=0), np.add.reduceat(values[order], starts)
+        self.next, self._compact_at, self.error = state["next"], state["room"], state["error"]
+        self.open = {int(number): [(coords, values)] for number, coords, values in state["open"]}
+        if state["before"] is not None:
+            self._before, self.open = (state["before"], self.open), {}
+        self.audit = state["audit"] and Audit.from_state(state["audit"])

@@ -1,47 +1,40 @@
 """A model whose ids have labels, fed from tables and files."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
-from thinstream import settings
 from thinstream.algebra import Events, Outer
-from thinstream.algebra.arrays import Floats
-from thinstream.algebra.results import SVD
 from thinstream.errors import InputError
 from thinstream.formats.ahead import reading_ahead
-from thinstream.formats.buffers import text_array, to_arrow
-from thinstream.formats.events import EventFiles, Path, bad_rows_file, in_batches
-from thinstream.formats.frames import arrow_column, as_labels, table_rows
-from thinstream.formats.layout import TextOptions
-from thinstream.formats.ordering import in_slice_order
+from thinstream.formats.chunks import ReadOptions
+from thinstream.formats.events import Clock, EventFiles
+from thinstream.formats.frames import table_rows
+from thinstream.formats.ledger import Ledger
+from thinstream.formats.outputs import BadRowsFile, Path, refuse_overwriting
 from thinstream.formats.rows import Rows
-from thinstream.formats.schema import Schema, find_columns
+from thinstream.formats.schema import Schema
 from thinstream.formats.spelling import Spelling
-from thinstream.streams.hashing import Numbers
+from thinstream.formats.times import bin_starts
+from thinstream.streams import queries
+from thinstream.streams.activity import Activity
+from thinstream.streams.feeding import Feeder
+from thinstream.streams.labelled import Labelled
+from thinstream.streams.labelled import Member as Member
 from thinstream.streams.labels import Labels
+from thinstream.streams.scores import Scores
 from thinstream.streams.slices import Slicer
 
-Label = str | int
-
-_LEAST_BATCH, _LARGEST_BATCH = 1 << 17, 1 << 22  # rows
 _FIRST_SWEEP = 4096  # labels in a mode
 _SWEEP_GROWTH = 1.25  # a sweep costs O(labels + cells), so it waits for this much growth
 
 
-class Member(NamedTuple):
-    """A label and its entry in a component, whose entries have a norm of 1."""
-
-    label: Label
-    loading: float
-
-
-class Stream:
+class Stream(Labelled):
     """Turns the rows of tables into events for `model`, which must be empty.
 
     `modes` names a column for each of the model's modes. "when:hour", "when:weekday", "when:month"
@@ -52,9 +45,10 @@ class Stream:
     Numbers count as they are, unless `epoch` says that they are Unix times, in seconds or any
     thousandth of them. Text is read by the strptime pattern `time_format`, or in any common
     spelling. A `StreamingCP` takes a slice for each length `every` of time, or without it, for
-    each update.
+    each update. Slices stay open for `lateness`, a length or a count, behind the latest.
 
-    Under decay, labels of which the model retains nothing are forgotten, and their ids reused.
+    Under decay or a window, labels that have faded away are forgotten, and their ids reused.
+    With `scores`, the counts behind `score` are kept from the first row, not from its first call.
 
     >>> import thinstream as ts
     >>> stream = ts.Stream(ts.StreamingSVD(rank=1), modes=["who", "what"])
@@ -75,11 +69,14 @@ class Stream:
         every: str | float | None = None,
         time_format: str | None = None,
         epoch: bool = False,
+        lateness: str | float | None = None,
+        scores: bool = False,
     ) -> None:
         if isinstance(modes, str) or not isinstance(modes, Iterable):
             raise InputError(f"modes must be a list of column names, not {modes!r}")
-        schema = Schema(tuple(modes), time, weight, every, time_format, epoch)
+        schema = Schema(tuple(modes), time, weight, every, time_format, epoch, lateness)
         self._attach(model, schema, bool(shared_labels))
+        self.scores.wanted = bool(scores)
         if len(model) if self.slicer else any(model.shape):
             raise InputError("the model already has ids, which have no labels; give an empty one")
 
@@ -90,7 +87,7 @@ class Stream:
             if schema.time and not schema.step:
                 raise InputError("a StreamingCP with a time column needs every, such as '1d'")
             schema = replace(schema, domain=model.loss.domain)
-            self.slicer = Slicer(model, order, schema.step)
+            self.slicer = Slicer(model, order, schema.step, schema.late_slices)
         elif not hasattr(model, "faded") or isinstance(model, type):
             raise InputError(f"a Stream needs a model of events, not a {type(model).__name__}")
         elif schema.step:
@@ -101,21 +98,21 @@ class Stream:
             raise InputError("shared labels need two modes")
         self.model, self.schema, self.shared_labels = model, schema, shared_labels
         self.rows = 0
-        self.dated = False  # whether the clock counts seconds since 1970
-        # Mode m has the labels `_sets[_set_of[m]]`.
+        self.dated = False
+        self.ledger, self.activity, self.scores = Ledger(), Activity(), Scores()
         self._set_of = [max(mode - shared_labels, 0) for mode in range(order)]
         self._sets = [Labels() for _ in range(order - shared_labels)]
         self._sweep_at = [_FIRST_SWEEP] * len(self._sets)
         self._spellings = {name: Spelling() for name in schema.columns}
 
     @property
-    def modes(self) -> tuple[str, ...]:
-        return self.schema.modes
+    def fades(self) -> bool:
+        """Whether old rows drop out of the model, so that labels can be forgotten."""
+        names = ("half_life", "window", "window_events")
+        return any(getattr(self.model, name, None) not in (None, math.inf) for name in names)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """How many labels each mode has."""
-        return tuple(len(self._sets[index]) for index in self._set_of)
+    score, alerts, slice_scores = queries.score, queries.alerts, queries.slice_scores
+    members, similar, partners = queries.members, queries.similar, queries.partners
 
     # Rows in
 
@@ -133,57 +130,58 @@ class Stream:
         self,
         paths: Path | Sequence[Path],
         *,
-        header: bool | None = None,
-        separator: str | None = None,
-        encoding: str | None = None,
-        decimal: str | None = None,
         bad_rows: Path | None = None,
+        resume: bool = False,
+        **options: Any,
     ) -> Self:
-        """Add the rows of CSV or TSV files, in bounded memory. The options are the command's.
+        """Add the rows of files in any format that the commands read, in bounded memory.
 
-        A bad row goes to the file `bad_rows`, or else stops the reading, when `rows` says how many
-        the model has taken.
+        The `options` are theirs too: format, header, separator, encoding, decimal, sheet, missing.
+        A bad row goes to the file `bad_rows`, or else stops the reading, with the rows before it
+        taken. With `resume`, rows that this stream has read before are left out.
         """
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        options = TextOptions(header, separator, encoding, decimal)
-        files = EventFiles(
-            paths, self.schema, options, None if self.slicer else self.model.half_life
-        )
+        known = ReadOptions.__dataclass_fields__
+        if unknown := options.keys() - known:
+            raise InputError(f"read has no option {min(unknown)}; it has {', '.join(known)}")
+        given = (paths, self.schema, ReadOptions(**options), self.clock(), self.ledger)
+        files = EventFiles(*given, resume=resume, tolerant=bad_rows is not None)
         with ExitStack() as stack:
-            if bad_rows:
-                files.on_bad_row = stack.enter_context(bad_rows_file(bad_rows, paths))
-            return self.feed(stack.enter_context(reading_ahead(files)))
-
-    def feed(self, parts: Iterable[Rows]) -> Self:
-        """The one loop: batch, encode and update, until the reader of `parts` runs out."""
-        if self.slicer and not self.schema.step:
-            raise InputError("a StreamingCP reads files only with time and every")
-        for batch in in_slice_order(parts) if self.slicer else in_batches(parts, self._batch_size):
-            self._add(batch)
+            aside, note = None, self.ledger.notes.get("aside") if resume else None
+            if bad_rows is not None:
+                refuse_overwriting(bad_rows, paths)
+                aside = stack.enter_context(BadRowsFile(bad_rows, note))
+            Feeder(self, files, aside).run(stack.enter_context(reading_ahead(files)))
         return self
 
-    def _batch_size(self) -> int:
-        """A batch can set off a refresh of all the cells, so it grows with them to stay linear."""
-        # Under decay a batch's labels and cells can outnumber the model's, and set the memory.
-        least = _LEAST_BATCH if self.model.half_life else 4 * _LEAST_BATCH
-        return min(max(self.model.cells, least), _LARGEST_BATCH)
+    def clock(self) -> Clock:
+        """What a reader must know to refuse wild times and rows of closed slices."""
+        if self.slicer is None:
+            return Clock.under(self.model.half_life, self.model.window, self.model.now)
+        first, step = self.slicer.first_open, self.schema.step
+        if self.slicer.next is None or step is None:
+            return Clock()
+        latest = float(bin_starts(np.array(max(self.slicer.open, default=self.slicer.next)), step))
+        return Clock(None, latest, -math.inf if first is None else first)
 
     def flush(self) -> Self:
-        """Give a StreamingCP its latest slice, which otherwise waits for a later row."""
+        """Close a StreamingCP's open slices for good, which otherwise wait for a later row."""
         if self.slicer:
             self.slicer.flush(self.dated)
         return self
 
     def refresh(self) -> Self:
-        """End the input: close the open slice, or have the model converge."""
+        """Bring the model up to date: it converges, or takes its open slices as they are so far."""
         if self.slicer:
-            return self.flush()
-        self.model.refresh()
+            self.slicer.flush(self.dated, provisional=True)
+        else:
+            self.model.refresh()
         return self
 
     def _add(self, rows: Rows) -> None:
         if not rows.size and not (self.slicer and not self.schema.step):
             return
+        self.scores.prepare(self)
         marks = [labels.mark() for labels in self._sets]
         weights, slices = rows.numbers("weight"), rows.numbers("slice")
         try:
@@ -205,11 +203,13 @@ class Stream:
             raise
         self.rows += rows.size
         self.dated |= rows.dated
+        self.activity.add(self, rows, coords)
+        self.scores.add(self, rows)
         if not self.slicer:
             self._keep_square()
-            for index, labels in enumerate(self._sets):
-                if self.model.half_life is not None and len(labels) >= self._sweep_at[index]:
-                    self._sweep(index)
+        for index, labels in enumerate(self._sets):
+            if len(labels) >= self._sweep_at[index] and self.fades and any(self._model_shape()):
+                self._sweep(index)
 
     def _modes_of(self, index: int) -> list[int]:
         return [mode for mode, other in enumerate(self._set_of) if other == index]
@@ -224,103 +224,18 @@ class Stream:
     def _sweep(self, index: int) -> None:
         """Forget the labels of which the model retains nothing."""
         labels, modes = self._sets[index], self._modes_of(index)
-        faded = np.logical_and.reduce([self.model.faded(mode) for mode in modes])
-        doomed = np.isin(labels.ids, np.flatnonzero(faded), kind="table")
+        held = [np.flatnonzero(~self.model.faded(mode)) for mode in modes]
+        held += [self.slicer.open_ids(mode) for mode in modes] if self.slicer else []
+        doomed = np.isin(labels.ids, np.concatenate(held), invert=True, kind="table")
         if doomed.any():
             for mode in modes:
-                self.model.forget(mode, labels.ids[doomed])
+                ids = labels.ids[doomed]
+                self.model.forget(mode, ids[ids < self.model.shape[mode]])
+                self.activity.forget(mode, ids)
+                if self.slicer and self.slicer.audit:
+                    self.slicer.audit.forget(mode, ids)
             labels.forget(doomed)
         self._sweep_at[index] = max(_FIRST_SWEEP, int(_SWEEP_GROWTH * len(labels)))
-
-    # Labels out
-
-    def labels(self, mode: int | str) -> list[Label | None]:
-        """The label of each id of `mode`, which is a row of its factor. A free id has None."""
-        mode = self._mode(mode)
-        labels = self._sets[self._set_of[mode]]
-        size = max(labels.ids.max(initial=-1) + 1, self._model_shape()[mode])
-        by_id = np.full(size, None)
-        by_id[labels.ids] = labels.at(np.arange(len(labels))).to_pylist()
-        return list(by_id)
-
-    def ids(self, mode: int | str, labels: Any) -> Numbers:
-        """The id of each of `labels` in `mode`, or -1."""
-        return self._ids(self._mode(mode), [as_labels("labels", arrow_column("labels", labels))])
-
-    def predict(self, table: Any) -> Floats:
-        """The model at each row's labels, and 0 at a new one. A StreamingCP's latest slice."""
-        schema = Schema(self.modes, time_format=self.schema.time_format)
-        rows, _ = table_rows(table, schema, self._spellings)
-        modes = range(len(self.modes))
-        coords = np.column_stack([self._ids(mode, rows.labels(mode)) for mode in modes])
-        known = ((coords >= 0) & (coords < self._model_shape())).all(axis=1)
-        values = np.zeros(rows.size)
-        if known.any():
-            values[known] = self.model.predict(coords[known])
-        return values
-
-    def factor(self, mode: int | str) -> pa.Table:
-        """An Arrow table of `mode`'s labels and of their loadings: component_1, component_2, ...
-
-        For a StreamingCP, the time column's name, or the next number, gives the slices.
-        """
-        factors = self._factors()
-        if self.slicer and mode in (self.schema.time or "slice", len(self.modes)):
-            name, labels, rows = self.schema.time or "slice", text_array(self.slices()), factors[-1]
-        else:
-            mode = self._mode(mode)
-            entries, rows = self._loadings(mode, factors[mode])
-            name, labels = self.modes[mode], self._sets[self._set_of[mode]].at(entries)
-        names = [name, *(f"component_{k + 1}" for k in range(rows.shape[1]))]
-        return pa.Table.from_arrays([labels, *map(to_arrow, rows.T)], names)
-
-    def strongest(self, count: int = 5) -> dict[str, list[list[Member]]]:
-        """For each mode and each of its components, the `count` labels of largest magnitude."""
-        count = settings.whole_number("count", count)
-        members: dict[str, list[list[Member]]] = {name: [] for name in self.modes}
-        for mode, (name, factor) in enumerate(zip(self.modes, self._factors(), strict=False)):
-            entries, rows = self._loadings(mode, factor)
-            for column in rows.T:
-                sizes = -np.abs(column)
-                top = np.argpartition(sizes, min(count, len(sizes)) - 1)[:count]
-                top = top[np.lexsort((top, sizes[top]))]
-                labels = self._sets[self._set_of[mode]].at(entries[top]).to_pylist()
-                members[name].append(list(map(Member, labels, column[top].tolist())))
-        return members
-
-    def slices(self) -> list[str]:
-        """When each row of a StreamingCP's time factor begins."""
-        if self.slicer is None:
-            raise InputError("only a stream with a StreamingCP has slices")
-        count = len(self._factors()[-1]) if len(self.model) else 0
-        end = len(self.model) if self.slicer.next is None else self.slicer.next
-        return self.slicer.names(np.arange(end - count, end), self.dated)
-
-    def _mode(self, mode: int | str) -> int:
-        if isinstance(mode, str):
-            return find_columns([mode], self.modes, "the stream")[0]
-        return settings.whole_number("mode", mode, 0, len(self.modes) - 1)
-
-    def _model_shape(self) -> tuple[int, ...]:
-        return tuple(self.model.shape or (0,) * len(self.modes))
-
-    def _ids(self, mode: int, chunks: list[pa.Array]) -> Numbers:
-        labels = self._sets[self._set_of[mode]]
-        entries = labels.entries(chunks, add=False)
-        entries[entries >= 0] = labels.ids[entries[entries >= 0]]
-        return entries
-
-    def _factors(self) -> list[Floats]:
-        if self.slicer and not len(self.model):
-            return [np.empty((0, 0))] * (len(self.modes) + 1)
-        result = self.model.result()
-        return [result.U, result.Vt.T] if isinstance(result, SVD) else list(result.factors)
-
-    def _loadings(self, mode: int, factor: Floats) -> tuple[Numbers, Floats]:
-        """The entries that have a row in `factor`, in the order of their ids, and those rows."""
-        ids = self._sets[self._set_of[mode]].ids
-        entries = np.argsort(ids, kind="stable")[: np.count_nonzero(ids < len(factor))]
-        return entries, factor if len(entries) == len(factor) else factor[ids[entries]]
 
     # Saving
 
@@ -335,6 +250,9 @@ class Stream:
             "sweep_at": list(self._sweep_at),
             # A list, since the keys of a dict would become the names of members in the archive.
             "spellings": [asdict(self._spellings[name]) for name in self.schema.columns],
+            "activity": self.activity.to_state(),
+            "scores": self.scores.to_state(),
+            "ledger": self.ledger.to_state(),
             "slices": self.slicer and self.slicer.to_state(),
         }
 
@@ -344,6 +262,9 @@ class Stream:
         schema = Schema(**{**state["schema"], "modes": tuple(state["schema"]["modes"])})
         stream._attach(state["model"], schema, state["shared_labels"])
         stream.rows, stream.dated = state["rows"], state["dated"]
+        stream.activity = Activity.from_state(state["activity"])
+        stream.scores = Scores.from_state(state["scores"])
+        stream.ledger = Ledger.from_state(state["ledger"])
         for index in range(len(stream._sets)):
             stream._sets[index] = Labels.from_state(state["labels"][index])
             stream._sweep_at[index] = state["sweep_at"][index]
