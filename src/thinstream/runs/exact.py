@@ -90,16 +90,20 @@ def fixed_width(values: NDArray[Any], name: str) -> NDArray[Any]:
 def pack(values: NDArray[Any]) -> bytes:
     """Differences along axis 0 of the values' bits, split into byte planes and deflated.
 
-    Second differences suit evenly spaced floats; a small array gets the better of the two.
+    First or second differences are taken, whichever do better on the leading rows.
     """
     words = np.ascontiguousarray(values).reshape(-1).view(_word(values.dtype))
     rows = words.reshape(len(values) if values.ndim and words.size else 1, -1)
-    small, tried = values.nbytes <= _SMALL, []
-    for order in (1, 2) if small else (1,):
+    sample = rows if rows.nbytes <= _SMALL else rows[:64, : _SMALL // 512]
+    best = min((_deflated(sample, order) for order in (1, 2)), key=len)
+    return best if sample is rows else _deflated(rows, best[0])
+
+
+def _deflated(rows: NDArray[Any], order: int) -> bytes:
+    for _ in range(order):
         rows = np.concatenate([rows[:1], np.diff(rows, axis=0)])
-        planes = rows.reshape(-1, 1).view(np.uint8).T.tobytes()
-        tried.append(bytes([order]) + zlib.compress(planes, 6 if small else 1, wbits=-15))
-    return min(tried, key=len)
+    planes = rows.reshape(-1, 1).view(np.uint8).T.tobytes()
+    return bytes([order]) + zlib.compress(planes, 6 if len(planes) <= _SMALL else 1, wbits=-15)
 
 
 def unpack(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
