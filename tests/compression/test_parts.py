@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sample_fields import waves
 
+from thinstream import threads
 from thinstream.algebra.products import unfold
-from thinstream.compression import coder, core, encoding, passes, wire
+from thinstream.compression import coder, core, encoding, passes
 from thinstream.compression.bases import absorb
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE
 from thinstream.compression.factors import Factor, Fixed, fixed_matrix, quantise_vectors
@@ -111,7 +112,7 @@ def test_stripes_and_threads_change_no_value(rng, monkeypatch):
     lost = (transformed.core**2).sum() + (expected * (expected - 2 * transformed.core[kept])).sum()
     assert 0.99 < lost == pytest.approx(trial.squared_error) and lost <= 1
     monkeypatch.setattr(core, "_STRIPE", 1000)
-    monkeypatch.setattr(wire.numba.config, "NUMBA_NUM_THREADS", 3)
+    monkeypatch.setattr(threads, "count", lambda: 3)
     found, _ = core.read(core.write(transformed, trial), tensor.shape, False)
     np.testing.assert_array_equal(found, expected)
 

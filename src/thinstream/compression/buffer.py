@@ -83,7 +83,7 @@ class Buffer:
         """`single` allows float32 work. Rows and their work copy take `2 * memory` bytes."""
         self.shape, self.dtype, self.single = shape, dtype, single
         self._memory, self._most = memory, most
-        self._rows: Array = None
+        self.rows: Array = None
         self.clear()
 
     def clear(self, offset: float | None = None) -> None:
@@ -116,23 +116,23 @@ class Buffer:
         """Copy `snapshot`, which has the buffer's shape and type. An infinity changes nothing."""
         count = len(self)
         if count:
-            snapshot = moved(snapshot, self._rows)
+            snapshot = moved(snapshot, self.rows)
         values = flat_floats(snapshot)
         offset = self._offset
         if offset is None:
             first = measure(values, 0.0)
             offset = float(self.dtype.type(first.mean)) if self.narrow else first.mean
         self._make_room(snapshot)
-        out = self._rows[count, :] if self.narrow else None
+        out = self.rows[count, :] if self.narrow else None
         moments = self.moments.join(measure(values, offset, out))
         size = moments.rms(offset) if moments.cells else 0.0
         if self.narrow and size and not 1 / SAFE_RANGE < size < min(32 * moments.std, SAFE_RANGE):
             originals = self.originals(slice(0, count))
-            self.narrow, self._rows = False, None
+            self.narrow, self.rows = False, None
             self._make_room(snapshot)
-            self._rows[:count, :] = namespace(values).reshape(originals, (count, values.shape[0]))
+            self.rows[:count, :] = namespace(values).reshape(originals, (count, values.shape[0]))
         if not self.narrow:
-            self._rows[count, :] = namespace(values).reshape(snapshot, (-1,))
+            self.rows[count, :] = namespace(values).reshape(snapshot, (-1,))
         self._narrowed = count + 1 if self.narrow else min(self._narrowed, count)
         if moments.cells:
             self._offset = offset
@@ -144,7 +144,7 @@ class Buffer:
             self._offset = None
 
     def _make_room(self, snapshot: Array) -> None:
-        count, rows = len(self), self._rows
+        count, rows = len(self), self.rows
         kind = type_beside(snapshot, np.dtype(np.float32) if self.narrow else self.dtype)
         fits = type(rows) is type(snapshot) and rows.device == snapshot.device
         if fits and rows.dtype == kind and count < rows.shape[0]:
@@ -153,10 +153,10 @@ class Buffer:
         grown = empty(snapshot, (length, math.prod(self.shape)), kind)
         if count and rows is not None:
             grown[:count, :] = rows[:count, :]
-        self._rows = grown
+        self.rows = grown
 
     def _block(self, span: slice) -> Array:
-        rows = self._rows[span, :]
+        rows = self.rows[span, :]
         return namespace(rows).reshape(rows, (rows.shape[0], *self.shape))
 
     def originals(self, span: slice) -> Array:

@@ -5,16 +5,26 @@ A poor choice costs bytes and never accuracy: the error is measured afterwards o
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import float32 as f32
 from numpy.typing import NDArray
 
-from thinstream.algebra.arrays import Array, Floats, to_host
+from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.algebra.products import unfold
+from thinstream.algebra.small import svd
+from thinstream.compiling import kernel
 from thinstream.compression.factors import Factor, Fixed, fixed_matrix, quantise_vectors, reflect
 from thinstream.compression.layout import SHORT
-from thinstream.compression.passes import like, multiply, sample_fibres
+from thinstream.compression.passes import (
+    each,
+    leading_spans,
+    like,
+    multiply,
+    project,
+    sample_fibres,
+)
 from thinstream.compression.quantiser import estimate_step
 
 _DROPPED = 0.04  # of the squared error allowed, for each mode's trailing directions
@@ -40,21 +50,22 @@ class _Spectrum:
         self._basis, self._size = basis, size
         self._thin = columns.shape[1] < size  # then the fibres are smaller than their Gram matrix
         self._matrix = to_host(columns if self._thin else columns @ columns.T)
-        self._most = min(columns.shape)
-        cheap = size <= 40 or size**3 < total / 8 or basis is not None
-        self._find(self._most if cheap else min(_FEW, self._most))
+        self._most, self._total = min(columns.shape), total
+        cheap = self._most <= 32 or size**3 < total / 8 or basis is not None
+        self._find(self._most if cheap else _FEW)
 
     def _find(self, count: int) -> None:
-        if count == self._size:
-            energies, vectors = np.linalg.eigh(self._matrix)
-        else:
-            subspace = np.sin(np.arange(self._size * count) ** 2.0).reshape(
-                -1, count
-            )  # as if random
+        if count < self._most:
+            subspace = _as_if_random(self._size)
             for _ in range(2):
                 subspace = np.linalg.qr(self._times(subspace))[0]
             energies, vectors = np.linalg.eigh(subspace.T @ self._times(subspace))
             vectors = subspace @ vectors
+        elif self._thin:
+            vectors, values, _ = svd(self._matrix)
+            energies, vectors = values[::-1] ** 2, vectors[:, ::-1]
+        else:
+            energies, vectors = np.linalg.eigh(self._matrix)
         self.energies = np.maximum(energies[::-1], 0)
         self.vectors = (vectors if self._basis is None else self._basis @ vectors).T[::-1]
 
@@ -62,18 +73,23 @@ class _Spectrum:
         """The Gram matrix times `vectors`."""
         return self._matrix @ (self._matrix.T @ vectors if self._thin else vectors)
 
-    def complete(self) -> bool:
-        """Find the remaining directions, if there are any."""
-        missing = len(self.vectors) < self._most
-        if missing:
-            self._find(self._most)
-        return missing
+    def complete(self, hunch: bool) -> bool:
+        """Find the remaining directions, if any; on a mere `hunch`, only if that is cheap."""
+        if len(self.vectors) == self._most or (hunch and self._size**3 > 16 * self._total):
+            return False
+        self._find(self._most)
+        return True
 
     def rank(self, matrix: Floats, allowed: float) -> int:
         """How many leading rows of `matrix` leave at most `allowed` to the rest."""
         rows = matrix if self._basis is None else matrix @ self._basis
         energies = np.abs(np.vecdot(self._times(rows.T).T, rows))
         return max(1, int(np.count_nonzero(np.cumsum(energies[::-1]) > allowed)))
+
+
+@lru_cache(maxsize=64)
+def _as_if_random(size: int) -> Floats:
+    return np.sin(np.arange(size * _FEW) ** 2.0).reshape(size, _FEW)
 
 
 def choose(
@@ -95,7 +111,7 @@ def choose(
 
     # One pass over the tensor serves all the spatial modes, and a second serves time.
     rows, time_weights = _strata(sizes[0], max(6, round(sample ** (1 / order) / 4)))
-    few = multiply(tensor, [like(tensor, matrices[0][rows]), *[None] * (order - 1)])
+    few = project(tensor, matrices[0][rows].T, 0, measured=False)[0]
     crowded = any(basis is not None for basis in bases)
     crowded = (
         crowded and spectra[0].rank(matrices[0], _DROPPED * allowed) * math.prod(sizes[1:]) > room
@@ -104,16 +120,16 @@ def choose(
     for mode in [*range(order - 1, 0, -1), 0]:
         source, given = (few, {0: time_weights}) if mode else (tensor, {})
         fibres, weights = _probe(source, mode, matrices, bases, given, sample)
-        step = estimate_step(matrices[mode].astype(fibres.dtype) @ fibres, weights, allowed)
+        turned = matrices[mode].astype(fibres.dtype) @ fibres
+        step = estimate_step(turned.astype(f32, copy=False), weights, allowed)
         step = min(step, largest_step)
         forced = crowded and bases[mode] is not None
-        factor = _cheapest(fibres / step, weights, spectra[mode], step, forced)
+        factor = _cheapest(fibres / step, weights, spectra[mode], step, mode, forced)
         matrices[mode] = matrix = factor.matrix()
         rank = len(matrix)
+        # Otherwise finding the rank costs more than it saves.
         if len(factor.learned) or bases[mode] is not None or rank**2 < math.prod(tensor.shape) / 32:
-            rank = spectra[mode].rank(
-                matrix, _DROPPED * allowed
-            )  # else it costs more than it saves
+            rank = spectra[mode].rank(matrix, _DROPPED * allowed)
         choices[mode] = Choice(factor, matrix, min(rank, tensor.shape[mode]) if forced else rank)
     return [choices[mode] for mode in range(order)]
 
@@ -158,6 +174,9 @@ def _probe(
         reducer, basis = matrices[k][rows], bases[k]
         reducers[k] = like(tensor, reducer if basis is None else reducer @ basis)
         wanted /= len(rows)
+    if mode == 0:
+        slabs = each(tensor, lambda s: multiply(tensor[s, ...], reducers), leading_spans(tensor))
+        tensor, reducers = namespace(tensor).concat(slabs), []
     fibres, basis = to_host(unfold(multiply(tensor, reducers), mode)), bases[mode]
     product = np.ones(1)
     for k in sorted(weights):
@@ -165,20 +184,34 @@ def _probe(
     return fibres if basis is None else basis.astype(fibres.dtype) @ fibres, product
 
 
-def _bits(values: NDArray[np.number]) -> Floats:
-    """About what each column costs, in bits and in error, when rounded to whole numbers."""
-    return np.log2(1 + _SHARP * np.square(values, dtype=np.float32)).sum(axis=0) / 2
+def _bits(values: NDArray[np.number], weights: Floats | None = None) -> float:
+    """About what `values` cost in bits and in error when rounded, each column `weights` times."""
+    weights = np.ones(values.shape[1]) if weights is None else weights
+    return _sum_logs(np.ascontiguousarray(values, np.float32), weights)
+
+
+@kernel(reorder=True)
+def _sum_logs(values: Any, weights: Any) -> float:
+    """The weighted sum of log2(1 + _SHARP c^2) / 2, each logarithm read from a float's bits."""
+    total = 0.0
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            bits = f32(f32(1) + f32(_SHARP) * values[i, j] * values[i, j]).view(np.int32)
+            part = f32(bits & 0x7FFFFF) * f32(2.0**-23)
+            log = f32((bits >> 23) - 127) + part * (f32(1.35) - f32(0.35) * part)
+            total += log * weights[j]
+    return total / 2
 
 
 def _cheapest(
-    fibres: Floats, weights: Floats, spectrum: _Spectrum, step: float, forced: bool
+    fibres: Floats, weights: Floats, spectrum: _Spectrum, step: float, mode: int, forced: bool
 ) -> Factor:
     """The factor that takes the fewest bits, its own included, for `fibres` in units of `step`."""
     size = len(fibres)
     kinds = list(Fixed) if size >= 8 else [Fixed.IDENTITY, Fixed.COSINE]
     single = fibres.dtype == np.float32
     turned = {k: fixed_matrix(k, size, single) @ fibres if k else fibres for k in kinds}
-    costs = {kind: _bits(turned[kind]) @ weights for kind in kinds}
+    costs = {kind: _bits(turned[kind], weights) for kind in kinds}
     fixed = min(kinds, key=costs.__getitem__)
     best, least = Factor(fixed, np.zeros((0, size), np.int64)), costs[fixed]
     if costs[Fixed.COSINE] < 1.15 * least:  # learned vectors tend to be global, as cosines are
@@ -187,6 +220,8 @@ def _cheapest(
     if forced:
         return Factor(fixed, _learn(spectrum, fixed, step))
 
+    # The coder's contexts find more in a fixed transform of a long axis than `_bits` can see.
+    plain, least = least, least * (0.98 if mode and size >= SHORT else 1)
     rest: Floats = turned[fixed]
     settled, done = 0.0, 0
     learned = _learn(spectrum, fixed, step)
@@ -194,14 +229,18 @@ def _cheapest(
         count = min(max(1, (_RUNG - 1) * done), len(learned) - done)
         batch = learned[done : done + count, done:]
         rest = reflect(batch, rest)
-        settled += _bits(rest[:count]) @ weights + _bits(batch).sum() + batch.size / 16
+        settled += _bits(rest[:count], weights) + _bits(batch) + batch.size / 16
         rest, done = rest[count:], done + count
-        cost = settled + _bits(rest) @ weights
-        gaining = cost < 1.02 * least
+        cost = settled + _bits(rest, weights)
         if cost < least:
             best, least = Factor(fixed, learned[:done]), cost
-        if done == _FEW and gaining and spectrum.complete():
-            return _cheapest(fibres, weights, spectrum, step, forced)
+        if done == _FEW == len(spectrum.vectors):
+            # Time often has empty directions, which only the last vectors set apart.
+            gaining = cost < min(0.98 * plain, 1.02 * least)
+            hunch = cost < 1.05 * plain and not mode and plain > 0.3 * size * weights.sum()
+            if (gaining or hunch) and spectrum.complete(not gaining):
+                learned = _learn(spectrum, fixed, step)
+                rest, settled, done = turned[fixed], 0.0, 0
     return best
 
 

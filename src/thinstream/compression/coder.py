@@ -1,4 +1,4 @@
-"""An adaptive binary arithmetic coder for four-way arrays of quantised coefficients.
+"""An adaptive arithmetic coder for four-way arrays of quantised coefficients.
 
 One kernel both encodes and decodes, so the two cannot disagree about a context. Its floating-point
 steps are elementwise, unfused and in a fixed order, and so give the same bits on every machine.
@@ -18,42 +18,46 @@ _NARROW = 1 << 30  # below this width, 32 bits leave or enter
 _ONE = 1 << 22  # probability 1, as stored
 _MEMORY = 400  # decisions that a settled context averages over
 _RUN = 16  # coefficients that one decision can declare zero
-_UNARY = 12  # decisions before a magnitude escapes to an Elias gamma code
+_ESCAPE = 15  # the last symbol: a magnitude from here on continues in an Elias gamma code
 _FLOOR = 2.0**-9  # added to every magnitude, which keeps the running means from going subnormal
 _FIRST_LEVEL = (127 - 10) * 4  # the exponent and two leading bits of the float32 2 ** -10
 _LEVELS = 4 * 72
 _QUIET = 4 * 7  # levels under 1/8, where a run is likely to be empty
 _PLAIN = 4 * 11 + 2  # levels under 3, where no low bits are sent raw
 _CLASSES = _PLAIN + 8  # above _PLAIN, the raw bits absorb all but the level within two octaves
-_RUNS_AT = _CLASSES * _UNARY
-_SIGNS_AT = _RUNS_AT + 2 * _QUIET
+_SIGNS_AT = 2 * _QUIET
+# A class's row holds its 17 cumulative frequencies in 2 ** 16, then these.
+_COUNTS, _DUE, _PERIOD = 17, 33, 34
+_SEEN = 1024  # what one symbol adds to its count
+_LONGEST_PERIOD = 48  # symbols between two renewals of a class's frequencies
 
 # low (the decoder keeps code - low), width, next word
 Interval = tuple[Any, Any, Any]
 
 
-def _priors() -> NDArray[np.int32]:
-    """Each context's chance of a 1 and its weight in decisions: magnitudes start geometric."""
-    table = np.empty((_SIGNS_AT + 27, 2), np.int32)
+def _priors() -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Each decision's chance of a 1 and its weight, and each class's row: both start geometric."""
+    table, classes = np.empty((_SIGNS_AT + 81, 2), np.int32), np.zeros((_CLASSES, 36), np.int32)
     table[:] = _ONE // 2, 24
     for level in range(_CLASSES):
         shift = (level - _PLAIN) // 4 + 1 if level >= _PLAIN else 0
         mean = (1 + (level % 4 + 0.5) / 4) * 2.0 ** (level // 4 - 10 - shift)
         more = (mean - 0.35 if shift else mean) / (mean + (0.65 if shift else 0.75))
-        table[level * _UNARY : (level + 1) * _UNARY] = int(_ONE * max(0.9 * more, 0.15)), 10
-        table[level * _UNARY] = int(_ONE * more), 14
+        left = 20 * _SEEN
+        for symbol in range(_ESCAPE + 1):
+            above = int(left * (max(0.9 * more, 0.15) if symbol else more)) * (symbol < _ESCAPE)
+            classes[level, _COUNTS + symbol], left = left - above, above
         if level < _QUIET:
-            chance = int(_ONE * 8 * mean / (1 + 8 * mean))
-            table[_RUNS_AT + 2 * level : _RUNS_AT + 2 * level + 2] = chance, 4
-    return table
+            table[2 * level : 2 * level + 2] = int(_ONE * 8 * mean / (1 + 8 * mean)), 4
+    return table, classes
 
 
 _PRIORS = _priors()
 _RATES = ((1 << 16) // (np.arange(_MEMORY + 1) + 2)).astype(np.int32)
 
 
-def _means(shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
-    """The running means of magnitudes `rows`, `slow` and `fast`, each with a border of one cell.
+def _start(shape: tuple[int, ...]) -> tuple[Any, Any, Any, Any, Any, Any]:
+    """The models, and the running means of magnitudes `rows`, `slow` and `fast`, with borders.
 
     `rows` holds, by index, 0: the row above; 1 to 3: running means down the columns of 0, 4 and 5;
     4 and 5: this row's local means of `slow` and `fast`; 6: this row's estimate; 7 to 10: a copy of
@@ -62,7 +66,7 @@ def _means(shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
     _, planes, height, width = shape
     sizes = [(11, width + 2), (planes, height + 2, width + 2), (height + 2, width + 2)]
     rows, slow, fast = (np.full(size, _FLOOR, np.float32) for size in sizes)
-    return rows, slow, fast
+    return _PRIORS[0].copy(), _PRIORS[1].copy(), _RATES, rows, slow, fast
 
 
 def encode(levels: NDArray[np.signedinteger]) -> bytes:
@@ -70,7 +74,7 @@ def encode(levels: NDArray[np.signedinteger]) -> bytes:
     capacity = 64 + levels.size  # untouched pages cost nothing
     while True:
         words = np.empty(capacity, np.uint32)
-        used = _code(levels, words, _PRIORS.copy(), _RATES, *_means(levels.shape), False)
+        used = _code(levels, words, *_start(levels.shape), False)
         if used <= capacity:
             return words[1:used].astype(">u4").tobytes().rstrip(b"\0")
         capacity = used
@@ -80,7 +84,7 @@ def decode(data: bytes, shape: tuple[int, ...], wide: bool) -> NDArray[np.signed
     """Invert `encode`; `wide` says int64. Any bytes decode to some array, within bounds."""
     words = np.frombuffer(bytes(4) + data + bytes(8 + -len(data) % 4), ">u4").astype(np.uint32)
     levels: NDArray[np.signedinteger] = np.zeros(shape, np.int64 if wide else np.int32)
-    _code(levels, words, _PRIORS.copy(), _RATES, *_means(levels.shape), True)
+    _code(levels, words, *_start(levels.shape), True)
     return levels
 
 
@@ -122,6 +126,47 @@ def _decide(
     if width < _NARROW:
         return _widen((low, width, at), words, decoding), bit
     return (low, width, at), bit
+
+
+@kernel(inline=True)
+def _renew(classes: Any, row: Any) -> None:
+    """Turn a class's counts into frequencies, none of them zero, and let the counts fade."""
+    total = 0
+    for symbol in range(_ESCAPE + 1):
+        total += classes[row, _COUNTS + symbol]
+    scale, below = ((1 << 16) - _ESCAPE - 1 << 32) // total, 0
+    for symbol in range(_ESCAPE + 1):
+        below += classes[row, _COUNTS + symbol]
+        classes[row, symbol + 1] = (below * scale >> 32) + symbol + 1
+    if total > 200 * _SEEN:
+        for symbol in range(_ESCAPE + 1):
+            classes[row, _COUNTS + symbol] -= classes[row, _COUNTS + symbol] >> 3
+    period = classes[row, _PERIOD]
+    classes[row, _DUE] = classes[row, _PERIOD] = min(period + (period >> 2) + 4, _LONGEST_PERIOD)
+
+
+@kernel(inline=True)
+def _symbol(
+    state: Interval, symbol: Any, level: Any, classes: Any, words: Any, decoding: bool
+) -> tuple[Interval, Any]:
+    """Code one of 16 symbols at its class's frequencies, with no branch that depends on it."""
+    low, width, at = state
+    row, unit = np.uint64(level), width >> 16
+    if not classes[row, _DUE]:
+        _renew(classes, row)
+    if decoding:
+        target, passed = np.int32(np.uint64(low) // np.uint64(unit)), np.int32(0)
+        for edge in range(_ESCAPE + 1):
+            passed = np.int32(passed + np.int32(classes[row, edge] <= target))
+        symbol = max(np.int64(passed) - 1, 0)
+    index = np.uint64(symbol)
+    start, stop = classes[row, index], classes[row, index + np.uint64(1)]
+    low, width = low - unit * start if decoding else low + unit * start, unit * (stop - start)
+    classes[row, index + np.uint64(_COUNTS)] += _SEEN
+    classes[row, _DUE] -= 1
+    if width < _NARROW:
+        return _widen((low, width, at), words, decoding), symbol
+    return (low, width, at), symbol
 
 
 @kernel(inline=True)
@@ -201,12 +246,13 @@ def _remember(rows: Any, slow: Any, fast: Any, plane: int, y: int, across: Any) 
 
 @kernel()
 def _code(
-    levels: Any, words: Any, table: Any, rates: Any, rows: Any, slow: Any, fast: Any, decoding: bool
-) -> int:
+    levels: Any, words: Any, table: Any, classes: Any, rates: Any, rows: Any, slow: Any, fast: Any,
+    decoding: bool,
+) -> int:  # fmt: skip
     """Write `levels` to `words[1:]`, or read them into zeroed `levels`. Returns the words used.
 
-    A magnitude is split into a unary high part, whose context is its expected size, and as many
-    raw low bits as that size calls for. Cost: 1 ns a coefficient in empty runs, else 10 to 30.
+    A magnitude is split into a symbol, whose context is its expected size, and as many raw low
+    bits as that size calls for. Cost: 1 ns a coefficient in empty runs, else 10 to 20.
     """
     components, planes, height, width = levels.shape
     floor = f32(_FLOOR)
@@ -234,7 +280,7 @@ def _code(
                         if not decoding:
                             for i in range(count):
                                 content |= levels[a, b, y, start + np.uint64(i)]
-                        context = _RUNS_AT + 2 * level + occupied
+                        context = 2 * level + occupied
                         state, occupied = _decide(
                             state, np.int64(content != 0), context, table, rates, words, decoding
                         )
@@ -252,17 +298,12 @@ def _code(
                         if level >= _PLAIN:
                             shift = (level - _PLAIN >> 2) + 1
                             level = _PLAIN + (level - _PLAIN & 3) + 4 * min(shift - 1, 1)
-                        high, size = abs(value) >> shift, 0
-                        while size < _UNARY:
-                            state, more = _decide(
-                                state, np.int64(high > size), level * _UNARY + size,
-                                table, rates, words, decoding,
-                            )  # fmt: skip
-                            if not more:
-                                break
-                            size += 1
-                        if size == _UNARY:
-                            state, extra = _escape(state, high - _UNARY, words, decoding)
+                        high = abs(value) >> shift
+                        state, size = _symbol(
+                            state, min(high, _ESCAPE), level, classes, words, decoding
+                        )
+                        if size == _ESCAPE:
+                            state, extra = _escape(state, high - _ESCAPE, words, decoding)
                             size += extra
                         if shift:
                             state, low_bits = _raw(state, abs(value), shift, words, decoding)
@@ -270,7 +311,8 @@ def _code(
                         if size:
                             up = np.sign(levels[a, b, y - 1, at]) if y else 0
                             back = np.sign(levels[a - 1, b, y, at]) if a else 0
-                            context = _SIGNS_AT + 13 + 9 * sign + 3 * up + back
+                            under = np.sign(levels[a, b - 1, y, at]) if b else 0
+                            context = _SIGNS_AT + 40 + 27 * under + 9 * sign + 3 * up + back
                             state, minus = _decide(
                                 state, np.int64(value < 0), context, table, rates, words, decoding
                             )

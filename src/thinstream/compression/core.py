@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.algebra.products import mode_dot
 from thinstream.compression import coder
+from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE
 from thinstream.compression.choice import Choice
 from thinstream.compression.factors import Factor, Fixed
 from thinstream.compression.layout import Layout, four_way
 from thinstream.compression.passes import (
+    each,
     empty,
     leading_spans,
     like,
@@ -20,12 +23,14 @@ from thinstream.compression.passes import (
     project,
     slab_size,
     spans,
+    sum_squares,
+    urgency,
 )
 from thinstream.compression.quantiser import THRESHOLD, Quantiser, Trial, peaks
-from thinstream.compression.wire import Reader, damaged, in_threads, pack
+from thinstream.compression.wire import Reader, damaged, pack
 
 _STRIPE = 40_000  # nonzeros, enough that relearning the coder's contexts costs under 1%
-_STRIPES = 16
+_STRIPES = 64
 _BLOCK = 1 << 22  # values decoded at once
 _EXPANDED = 1 << 26  # the most values held to save arithmetic in decoding
 
@@ -48,34 +53,62 @@ class Transformed(NamedTuple):
         """The core that decoding will find."""
         kept = self.core[tuple(map(slice, self.ranks(quantiser)))]
         result, single = empty(kept, kept.shape), kept.dtype == namespace(kept).float32
-        for span in leading_spans(kept):
+
+        def one(span: slice) -> None:
             levels = quantiser.levels(kept[span, ...], self.is_wide(quantiser))
             result[span, ...] = quantiser.values(levels, single)
+
+        each(kept, one, leading_spans(kept))
         return result
 
 
-def transform(tensor: Array, bases: list[Floats | None], choices: list[Choice]) -> Transformed:
-    """Apply the factors: time first, since it shrinks most, then the rest a slab at a time."""
+def transform(
+    tensor: Array, bases: list[Floats | None], choices: list[Choice], allowed: float
+) -> Transformed:
+    """Apply the factors, for an error of about `allowed`."""
     kept = []
     for choice, basis in zip(choices, bases, strict=True):
         size = len(choice.matrix)
-        pays = basis is not None or choice.rank <= 0.6 * size  # truncating doubles a row's cost
+        pays = basis is not None or choice.rank <= 0.6 * size  # measuring the loss has a cost too
         kept.append(choice.matrix[: choice.rank if pays else size].T)
-    components, lost = project(tensor, kept[0], 0)
     shape = tuple(matrix.shape[1] for matrix in kept)
-    core = components if shape == components.shape else empty(tensor, shape)
+    energy = sum_squares(tensor) if any(m.shape[1] < len(m) for m in kept) else 0.0
+    doubt = 2 * (SINGLE_NOISE if tensor.dtype == namespace(tensor).float32 else DOUBLE_NOISE)
+    measured = doubt * energy > 0.01 * allowed  # else a difference of norms is good enough
+    # The longest modes of equal promise go first, since their products are the most efficient.
+    modes = sorted(range(tensor.ndim - 1, 0, -1), key=lambda k: urgency(shape[k], tensor.shape[k]))
     placed = [like(tensor, matrix.T) for matrix in kept]
-    for span in leading_spans(components):
-        part = components[span, ...]
-        for mode in range(tensor.ndim - 1, 0, -1):
-            if (basis := bases[mode]) is not None:
-                part = mode_dot(part, like(part, basis), mode)
-            if shape[mode] < part.shape[mode]:
-                part, loss = project(part, kept[mode], mode)
-                lost += loss
-            elif not choices[mode].factor.is_identity:
-                part = mode_dot(part, placed[mode], mode)
-        core[span, ...] = part
+
+    def in_space(source: Array, spent: bool) -> tuple[Array, float]:
+        sizes = (source.shape[0], *shape[1:])
+        result = source if spent and sizes == source.shape else empty(source, sizes)
+
+        def one(span: slice) -> float:
+            part, lost = source[span, ...], 0.0
+            for mode in modes:
+                if (basis := bases[mode]) is not None:
+                    part = mode_dot(part, like(part, basis), mode)
+                if measured and shape[mode] < part.shape[mode]:
+                    part, loss = project(part, kept[mode], mode)
+                    lost += loss
+                elif shape[mode] < part.shape[mode] or not choices[mode].factor.is_identity:
+                    part = mode_dot(part, placed[mode], mode)
+            result[span, ...] = part
+            return lost
+
+        widest = max(math.prod(source.shape[1:]), math.prod(shape[1:]))
+        return result, sum(each(source, one, spans(sizes[0], slab_size(source) // widest)))
+
+    shrinkage = math.prod(shape[1:]) / math.prod(tensor.shape[1:])
+    if urgency(sum(shape[1:]), sum(shape[1:]) / shrinkage) < urgency(shape[0], tensor.shape[0]):
+        core, first = in_space(tensor, False)
+        core, second = project(core, kept[0], 0, measured, overwrite=True)
+    else:
+        core, first = project(tensor, kept[0], 0, measured)
+        core, second = in_space(core, True)
+    lost = first + second
+    if energy and not measured:
+        lost = max(energy - sum_squares(core), 0.0) + doubt * energy
     return Transformed(core, choices, lost, peaks(core))
 
 
@@ -92,17 +125,23 @@ def write(transformed: Transformed, trial: Trial) -> bytes:
         if len(learned):
             fields.append(write_levels(learned[np.newaxis]))
     kept = transformed.core[tuple(map(slice, ranks))]
-    count = min(int(trial.nonzeros) // _STRIPE, _STRIPES) if kept.ndim > 2 else 1
+    work = int(trial.nonzeros) + math.prod(ranks) // 100
+    count = min(work // _STRIPE, 8 + work // (6 * _STRIPE), _STRIPES) if kept.ndim > 2 else 1
     stripes = _stripes(kept, quantiser, count)
 
-    def code(rows: slice) -> bytes:
+    def rounded(rows: slice) -> Any:
         part = kept[..., rows, :] if kept.ndim > 2 else kept
         levels = np.empty(part.shape, np.int64 if wide else np.int32)
-        for span in spans(part.shape[0], slab_size(part) // 8 // math.prod(part.shape[1:])):
+        for span in spans(part.shape[0], slab_size(part) // 4 // math.prod(part.shape[1:])):
             levels[span] = to_host(quantiser.levels(part[span, ...], wide))
-        return pack(rows.stop - rows.start, coder.encode(levels.reshape(four_way(levels.shape))))
+        return levels.reshape(four_way(levels.shape))
 
-    return pack(*fields) + b"".join(in_threads(code, stripes))
+    def code(levels: Any) -> bytes:
+        return pack(levels.shape[2], coder.encode(levels))
+
+    if isinstance(kept, np.ndarray):
+        return pack(*fields) + b"".join(threads.each(lambda rows: code(rounded(rows)), stripes))
+    return pack(*fields) + b"".join(threads.each(code, map(rounded, stripes)))
 
 
 def _stripes(core: Array, quantiser: Quantiser, count: int) -> list[slice]:
@@ -158,7 +197,7 @@ def read(data: bytes, sizes: Sequence[int], single: bool) -> tuple[Floats, list[
         for span in spans(len(part), slab_size(part) // 8 // max(1, math.prod(part.shape[1:]))):
             part[span] = quantiser.values(levels[span], single)
 
-    in_threads(decode, stripes)
+    threads.each(decode, stripes)
     return core.reshape(ranks), matrices
 
 
@@ -179,8 +218,11 @@ def expand(
     cells, rank = math.prod(snapshot), core.shape[0]
     if rank <= len(box[0]) and rank * cells <= _EXPANDED:  # fewer components than snapshots
         whole = core if core.shape[1:] == snapshot else empty(core, (rank, *snapshot))
-        for span in leading_spans(whole):
+
+        def one(span: slice) -> None:
             whole[span, ...] = multiply(core[span, ...], space)
+
+        each(whole, one, leading_spans(whole))
         core, space = whole, [None]
     for span in spans(len(box[0]), max(_BLOCK, slab_size(core)) // cells):
         block = multiply(mode_dot(core, time[span, :], 0), space)

@@ -7,7 +7,9 @@ are masked or the output's rounding counts. Then the piece is decoded and compar
 import math
 from typing import NamedTuple
 
-from thinstream.algebra.arrays import Array, Floats, namespace, to_host
+import numpy as np
+
+from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
 from thinstream.compression import core, masks, pieces
 from thinstream.compression.budget import Promise, noise
 from thinstream.compression.buffer import Buffer, Frame
@@ -15,10 +17,10 @@ from thinstream.compression.choice import choose, spanning
 from thinstream.compression.core import Transformed
 from thinstream.compression.infill import infill
 from thinstream.compression.layout import Layout
-from thinstream.compression.passes import slab_size, spans, sum_squares
+from thinstream.compression.passes import each, like, multiply, slab_size, spans, sum_squares
 from thinstream.compression.pieces import Output, Piece
 from thinstream.compression.quantiser import Trial, search
-from thinstream.compression.wire import encode_exact, in_threads, pack
+from thinstream.compression.wire import encode_exact, pack
 
 _EXACT_BLOCK = 1 << 20  # values in one losslessly coded record
 _EXACT_SAMPLE = 1 << 14
@@ -32,14 +34,17 @@ class _Checked(NamedTuple):
     corrections: bytes = b""
 
 
-def prepare(buffer: Buffer, frame: Frame, single: bool) -> tuple[Array, bytes]:
-    """The buffer in `frame`, filled in and arranged for the transforms, and its masks."""
+def prepare(buffer: Buffer, frame: Frame, single: bool) -> tuple[Array, bytes, Array]:
+    """The buffer in `frame`, filled in and arranged; its masks as bytes and as an array."""
     block = buffer.tensor(frame, single)
     xp, missing = namespace(block), None
     if buffer.moments.cells < math.prod(block.shape):
         missing = xp.isnan(block)
-        block = infill(block, missing) if buffer.moments.std else xp.where(missing, 0.0, block)
-    return Layout(block.shape).arrange(block), masks.encode(missing, len(buffer))
+        if buffer.moments.std:
+            block = beside(block, infill(to_host(block), to_host(missing)))
+        else:
+            block = xp.where(missing, 0.0, block)
+    return Layout(block.shape).arrange(block), masks.encode(missing, len(buffer)), missing
 
 
 def decompose(
@@ -47,7 +52,7 @@ def decompose(
 ) -> Transformed:
     """Choose the factors and apply them, leaving most of the squared error `allowed` unspent."""
     choices = choose(tensor, bases, allowed, largest_step, room)
-    transformed = core.transform(tensor, bases, choices)
+    transformed = core.transform(tensor, bases, choices, allowed)
     if transformed.lost > 0.4 * allowed:  # the samples missed something local
         del transformed
         precision = min(math.sqrt(allowed / sum_squares(tensor)), 1) / 20
@@ -57,7 +62,7 @@ def decompose(
             else spanning(basis, precision)
             for choice, basis in zip(choices, bases, strict=True)
         ]
-        return core.transform(tensor, bases, whole)
+        return core.transform(tensor, bases, whole, allowed)
     return transformed
 
 
@@ -100,7 +105,7 @@ def _exact(buffer: Buffer) -> Piece:
         return pack(len(block), encode_exact(block))
 
     blocks = spans(len(buffer), _EXACT_BLOCK // max(1, math.prod(buffer.shape)))
-    data = pieces.write_exact(len(buffer), b"".join(in_threads(record, blocks)))
+    data = pieces.write_exact(len(buffer), b"".join(each(buffer.rows, record, blocks)))
     return Piece(data, buffer.moments, (), buffer.storage_error)
 
 
@@ -125,12 +130,13 @@ def _lossy(buffer: Buffer, promise: Promise) -> Piece | None:
         if largest_step < 100 * doubt:
             return None
 
-    tensor, record = prepare(buffer, frame, single)
+    tensor, record, missing = prepare(buffer, frame, single)
     transformed = decompose(tensor, [None] * tensor.ndim, spend, largest_step, 0)
     del tensor
     output = Output(frame, moments.low, moments.high, promise.whole)
     if delicate or moments.cells < cells:
-        check = _Check(buffer, promise, output, transformed, doubt if delicate else None)
+        known = None if delicate else _known_cells(missing, transformed, moments.cells)
+        check = _Check(buffer, promise, output, transformed, doubt if delicate else None, known)
         found = check.search(budget, largest_step)
     elif trial := search(transformed.core, budget**2 - transformed.lost, largest_step):
         found = _Checked(trial, math.sqrt(trial.squared_error + transformed.lost))
@@ -144,6 +150,20 @@ def _lossy(buffer: Buffer, promise: Promise) -> Piece | None:
     return Piece(data, moments, transformed.ranks(found.trial.quantiser), error)
 
 
+def _known_cells(missing: Array, transformed: Transformed, cells: int) -> Array | None:
+    """1 where any snapshot has a value and else 0, if one such mask will do for checking the error.
+
+    The time factor does not change the norm under a fixed mask, so it need not be undone.
+    """
+    xp, layout = namespace(missing), Layout(missing.shape)
+    if layout.folds_time or missing.shape[0] == 1 or transformed.core.shape[1:] != layout.shape[1:]:
+        return None
+    known = xp.astype(~xp.all(missing, axis=0, keepdims=True), transformed.core.dtype)
+    if float(xp.sum(known)) * missing.shape[0] > 1.04 * cells:
+        return None
+    return xp.reshape(Layout(known.shape).arrange(known), layout.shape[1:])
+
+
 class _Check(NamedTuple):
     """Decodes a quantised core and compares it with the buffer, over the cells not masked."""
 
@@ -152,13 +172,14 @@ class _Check(NamedTuple):
     output: Output
     transformed: Transformed
     doubt: float | None  # None leaves the output's rounding to the caller's margin
+    known: Array | None
 
     def search(self, budget: float, largest_step: float) -> _Checked | None:
         """Adjust the core's error until the measured one is just under `budget`."""
         buffer, transformed = self.buffer, self.transformed
         masked = len(buffer) * math.prod(buffer.shape) / buffer.moments.cells
         best, target, low, high = None, budget * masked**0.35, 0.0, math.inf
-        if self.doubt is None and len(buffer) >= 64 and buffer.moments.cells > 1 << 20:
+        if self.doubt is None and len(buffer) >= 48 and buffer.moments.cells > 1 << 18:
             target = self._calibrate(target, budget)
         for attempt in range(10):
             spend = target**2 - transformed.lost
@@ -183,15 +204,18 @@ class _Check(NamedTuple):
 
     def _calibrate(self, target: float, budget: float) -> float:
         """Correct `target` from every seventh snapshot, so that one full check is likely to do."""
-        spend, steps = target**2 - self.transformed.lost, len(self.buffer)
+        spend = target**2 - self.transformed.lost
         trial = search(self.transformed.core, spend, math.inf, 0.2)
         if trial is None or not trial.nonzeros:
             return target
-        error = self._measure(trial, 7).error * math.sqrt(steps / len(range(0, steps, 7)))
+        error = self._measure(trial, 7).error
         spent = math.sqrt(trial.squared_error + self.transformed.lost)
         return spent * min(max(0.988 * budget / (error + 1e-300), 0.7), 1.5)
 
     def _measure(self, trial: Trial, stride: int = 1) -> _Checked:
+        """The error of every `stride`-th snapshot or component, scaled up to all of them."""
+        if self.known is not None:
+            return _Checked(trial, self._in_space(trial, stride))
         shape = (len(self.buffer), *self.buffer.shape)
         rounded = self.transformed.rounded(trial.quantiser)
         matrices = [choice.matrix for choice in self.transformed.choices]
@@ -209,7 +233,25 @@ class _Check(NamedTuple):
                     records.append(record)
                 squares += sum_squares(errors)
         corrections = b"".join(records)
-        return _Checked(trial, math.sqrt(squares), corrections and pack(self._step) + corrections)
+        error = math.sqrt(squares * shape[0] / len(box[0]))
+        return _Checked(trial, error, corrections and pack(self._step) + corrections)
+
+    def _in_space(self, trial: Trial, stride: int) -> float:
+        """A bound on the error of the known cells, which counts all that was lost in time."""
+        part, quantiser = self.transformed.core[::stride, ...], trial.quantiser
+        back = [None, *(like(part, choice.matrix.T) for choice in self.transformed.choices[1:])]
+        wide, single = self.transformed.is_wide(quantiser), part.dtype == namespace(part).float32
+
+        def one(span: slice) -> tuple[float, float]:
+            errors = quantiser.values(quantiser.levels(part[span, ...], wide), single)
+            errors -= part[span, ...]
+            return sum_squares(multiply(errors, back) * self.known), sum_squares(errors)
+
+        slabs = spans(part.shape[0], slab_size(part) // 4 // math.prod(part.shape[1:]))
+        squares, everywhere = np.sum(each(part, one, slabs), axis=0).tolist()
+        if stride > 1:
+            squares *= trial.squared_error / max(everywhere, 1e-300)
+        return math.sqrt(squares + self.transformed.lost)
 
     @property
     def _step(self) -> float:

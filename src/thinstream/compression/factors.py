@@ -39,16 +39,41 @@ class Factor(NamedTuple):
 
 
 def reflect(learned: NDArray[np.int64], columns: Floats) -> Floats:
-    """Apply the reflections of `learned`, first row first, in their compact WY form."""
-    count = len(learned)
-    if not count:
+    """`columns` after the reflections of `learned`, first row first."""
+    if not len(learned):
         return columns
-    normals = learned / np.linalg.norm(learned, axis=1, keepdims=True)
-    normals[np.diag_indices(count)] += np.where(learned.diagonal() < 0, -1.0, 1.0)
-    overlaps = np.tril(normals @ normals.T)
-    overlaps[np.diag_indices(count)] /= 2
-    back = np.linalg.solve(overlaps.T, normals).T.astype(columns.dtype)
-    return columns - back @ (normals.astype(columns.dtype) @ columns)
+    result = np.array(columns, order="C")
+    _reflect(np.ascontiguousarray(learned), result, np.empty((2, max(result.shape)), result.dtype))
+    return result
+
+
+@kernel(reorder=True)
+def _reflect(learned: Any, columns: Any, work: Any) -> None:
+    """`reflect` in place, on as many columns at a time as stay in the cache. Costs 4 k n each."""
+    size, total = columns.shape
+    normal, width = work[0], max(64, 1024 // size * 64)
+    for start in range(0, total, width):
+        stop = min(start + width, total)
+        overlaps = work[1, : stop - start]
+        for j in range(learned.shape[0]):
+            squares, pivot = 0.0, np.float64(learned[j, j])
+            for i in range(j, size):
+                squares += np.float64(learned[j, i]) ** 2
+            length = np.sqrt(squares)
+            scale = 1 / np.sqrt(squares + abs(pivot) * length)
+            for i in range(j, size):
+                normal[i] = learned[j, i] * scale
+            normal[j] = (pivot - length if pivot < 0 else pivot + length) * scale
+            for x in range(overlaps.size):
+                overlaps[x] = 0
+            for i in range(j, size):
+                row, weight = columns[i, start:stop], normal[i]
+                for x in range(overlaps.size):
+                    overlaps[x] += weight * row[x]
+            for i in range(j, size):
+                row, weight = columns[i, start:stop], normal[i]
+                for x in range(overlaps.size):
+                    row[x] -= weight * overlaps[x]
 
 
 @kernel(reorder=True)

@@ -4,13 +4,17 @@ Tensors stay where they are. Matrices go in and come out as NumPy float64, since
 """
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
 from thinstream.algebra.products import mode_dot, unfold
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _HOST_SLAB = 1 << 19  # values; a slab and its products stay in the processor's cache
 _DEVICE_SLAB = 1 << 26  # values; enough to hide the cost of launching a kernel
@@ -20,6 +24,11 @@ _RUN = 2048  # values summed in their own precision before float64 takes over
 def slab_size(tensor: Array) -> int:
     """How many values of `tensor` to work on at once."""
     return _HOST_SLAB if isinstance(tensor, np.ndarray) else _DEVICE_SLAB
+
+
+def each(tensor: Array, job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`job` on each item: in threads on the host. A device's queue belongs to the caller."""
+    return threads.each(job, items) if isinstance(tensor, np.ndarray) else list(map(job, items))
 
 
 def spans(length: int, width: int) -> list[slice]:
@@ -49,8 +58,11 @@ def sum_squares(tensor: Array) -> float:
     """The squared Frobenius norm, right to about the precision of one value."""
     xp = namespace(tensor)
     flat = xp.reshape(tensor, (-1,))
-    if xp is not np:
-        return float(xp.sum(flat * flat))  # a device sums as a tree
+    if xp is not np:  # a device sums as a tree
+        parts = spans(flat.shape[0], _DEVICE_SLAB)
+        return sum(float(xp.sum(flat[part] * flat[part])) for part in parts)
+    if flat.size > 16 * _HOST_SLAB:
+        return sum(threads.each(sum_squares, (flat[s] for s in spans(flat.size, 4 * _HOST_SLAB))))
     whole = flat.size - flat.size % _RUN
     runs, rest = flat[:whole].reshape(-1, _RUN), flat[whole:]
     return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + float(rest @ rest)
@@ -96,7 +108,9 @@ def sample_fibres(tensor: Array, mode: int, count: int) -> Array:
     jitter = np.arange(count) ** 2 * ((math.sqrt(5) - 1) / 2) % 1
     chosen = np.minimum(((np.arange(count) + jitter) * (total / count)).astype(np.int64), total - 1)
     outer, inner = (beside(tensor, part) for part in np.divmod(chosen, after))
-    if xp is np:
+    if before == 1:
+        columns = xp.take(cube[0, ...], inner, axis=1)
+    elif xp is np:
         columns = cube[outer, :, inner].T
     else:
         along = xp.arange(size, device=tensor.device)[:, None]
@@ -104,31 +118,53 @@ def sample_fibres(tensor: Array, mode: int, count: int) -> Array:
     return xp.astype(columns, xp.float64) * math.sqrt(total / count)
 
 
-def project(tensor: Array, basis: Floats, mode: int) -> tuple[Array, float]:
+def project(
+    tensor: Array, basis: Floats, mode: int, measured: bool = True, overwrite: bool = False
+) -> tuple[Array, float]:
     """Coordinates along `mode` in the orthonormal columns of `basis`, and the squared norm lost.
 
-    The loss is measured on the residual itself: a difference of norms would cancel.
+    The loss, if it is `measured`, is that of the residual itself: a difference of norms would
+    cancel. The result may `overwrite` the tensor.
     """
     cube = _as_three_way(tensor, mode)
     size, rank = basis.shape
-    down, up = like(tensor, basis.T), like(tensor, basis)
-    result, lost = empty(tensor, (cube.shape[0], rank, cube.shape[2])), 0.0
-    for index in _slabs(cube):
-        result[index] = inside = mode_dot(cube[index], down, 1)
-        if rank < size:
-            residual = mode_dot(inside, up, 1)
-            residual -= cube[index]
-            lost += sum_squares(residual)
-    shape = (*tensor.shape[:mode], rank, *tensor.shape[mode + 1 :])
-    return namespace(tensor).reshape(result, shape), lost
+    measured = measured and rank < size
+    down, up, outside = like(tensor, basis.T), None, None
+    if measured and 2 * rank > size and cube.shape[0] * cube.shape[2] > 32 * size:
+        outside = like(tensor, np.linalg.qr(basis, "complete")[0][:, rank:].T)
+    elif measured:
+        up = like(tensor, basis)
+    shape = (cube.shape[0], rank, cube.shape[2])
+    result = cube if overwrite and rank == size else empty(tensor, shape)
+
+    def one(index: tuple[slice, slice, slice]) -> float:
+        slab = cube[index]
+        if isinstance(slab, np.ndarray) and shape[2] > 1 and result is not cube:
+            inside = np.matmul(down, slab, out=result[index])
+        else:
+            result[index] = inside = mode_dot(slab, down, 1)
+        if up is None:
+            return 0.0 if outside is None else sum_squares(mode_dot(slab, outside, 1))
+        residual = mode_dot(inside, up, 1)
+        residual -= slab
+        return sum_squares(residual)
+
+    lost = sum(each(tensor, one, _slabs(cube)))
+    sizes = (*tensor.shape[:mode], rank, *tensor.shape[mode + 1 :])
+    return namespace(tensor).reshape(result, sizes), lost
 
 
 def multiply(tensor: Array, matrices: list[Array | None]) -> Array:
-    """Multiply each mode by its matrix, if it has one, in the order that keeps the tensor least."""
-    growth = {k: m.shape[0] / max(m.shape[1], 1) for k, m in enumerate(matrices) if m is not None}
-    for mode in sorted(growth, key=growth.__getitem__):
+    """Multiply each mode by its matrix, if it has one, in the order that costs least."""
+    shapes = {k: m.shape for k, m in enumerate(matrices) if m is not None}
+    for mode in sorted(shapes, key=lambda k: urgency(*shapes[k])):
         tensor = mode_dot(tensor, matrices[mode], mode)
     return tensor
+
+
+def urgency(rows: float, columns: float) -> float:
+    """Mode products take the fewest flops in rising order of this, given their matrices' shapes."""
+    return 1 / max(columns, 1) - 1 / max(rows, 1)
 
 
 def stack_padded(tensors: list[Array]) -> Array:

@@ -1,12 +1,15 @@
 """A dead-zone quantiser, and the search for its step."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
-from thinstream.compression.passes import leading_spans, slab_size, spans, sum_squares
+from thinstream.compiling import kernel
+from thinstream.compression.passes import each, leading_spans, slab_size, spans, sum_squares
 
 THRESHOLD = 0.65  # in steps; a zero is so much cheaper than a one that 0.5 would waste bits
 _SAMPLE = 1 << 17
@@ -20,6 +23,10 @@ class Quantiser(NamedTuple):
 
     def levels(self, values: Array, wide: bool) -> Array:
         xp = namespace(values)
+        if xp is np and not wide:
+            levels, kind = np.empty(values.shape, np.int32), values.dtype.type
+            _round_all(values.ravel(), kind(1 / self.step), kind(1 - THRESHOLD), levels.ravel())
+            return levels
         sizes = xp.copysign(_magnitudes(values, self.step)[1], values)
         return xp.astype(sizes, xp.int64 if wide else xp.int32)
 
@@ -39,6 +46,32 @@ def _magnitudes(values: Array, step: float) -> tuple[Array, Array]:
     return exact, xp.floor(exact + (1 - THRESHOLD))
 
 
+@kernel(inline=True)
+def _magnitude(value: Any, gain: Any, lift: Any) -> tuple[Any, Any]:
+    """`_magnitudes` of one value. Compiled strictly, so that every caller rounds alike."""
+    exact = abs(value) * gain
+    return exact, np.floor(exact + lift)
+
+
+@kernel()
+def _round_all(values: Any, gain: Any, lift: Any, levels: Any) -> None:
+    for i in range(values.size):
+        levels[i] = np.int32(np.copysign(_magnitude(values[i], gain, lift)[1], values[i]))
+
+
+@kernel(reorder=True)
+def _sum_errors(values: Any, gain: Any, lift: Any) -> tuple[float, float, float]:
+    """In steps: the squared error, the signed error of the nonzeros, and their number."""
+    squares = excess = nonzeros = 0.0
+    for i in range(values.size):
+        exact, rounded = _magnitude(values[i], gain, lift)
+        error = np.float64(exact) - np.float64(rounded)
+        squares += error * error
+        excess += error if rounded > 0 else 0.0
+        nonzeros += 1.0 if rounded > 0 else 0.0
+    return squares, excess, nonzeros
+
+
 class Trial(NamedTuple):
     quantiser: Quantiser
     squared_error: float
@@ -48,29 +81,47 @@ class Trial(NamedTuple):
 def _trial(values: Array, step: float) -> Trial:
     """Quantise flat `values`, with the bias that puts each level at its cell's centroid."""
     xp = namespace(values)
-    squares = excess = nonzeros = 0.0
-    for span in spans(values.shape[0], slab_size(values) // (8 if xp is np else 1)):
+
+    def sums(span: slice) -> tuple[float, float, float]:
+        if xp is np:
+            kind = values.dtype.type
+            return _sum_errors(values[span], kind(1 / step), kind(1 - THRESHOLD))
         error, rounded = _magnitudes(values[span], step)
         error -= rounded
         nonzero = xp.astype(rounded > 0, error.dtype)
-        squares += sum_squares(error)
-        excess += float(error @ nonzero)
-        nonzeros += float(nonzero @ nonzero)
+        return sum_squares(error), float(error @ nonzero), float(xp.sum(nonzero))
+
+    parts = spans(values.shape[0], slab_size(values) * (4 if xp is np else 1))
+    squares, excess, nonzeros = np.sum(each(values, sums, parts), axis=0).tolist()
     bias = round(excess / max(nonzeros, 1) * 2**14) / 2**14  # as it is stored
     squares += bias * (bias * nonzeros - 2 * excess)
     return Trial(Quantiser(step, bias), max(squares, 1e-6 * excess * bias) * step**2, nonzeros)
 
 
-def estimate_step(values: Floats, weights: Floats | float, allowed: float) -> float:
-    """About the step at which `values`, each counted `weights` times, lose `allowed`."""
-    sizes = np.abs(values).astype(np.float32)
-    bins = sizes.view(np.int32) >> 20  # eight to an octave
-    counts = np.bincount(bins.ravel(), np.broadcast_to(weights, bins.shape).ravel())
-    edges = (np.arange(1, counts.size + 1, dtype=np.int32) << 20).view(np.float32).astype(float)
-    zeroed = np.cumsum(counts * (0.96 * edges) ** 2)
-    steps = edges / THRESHOLD
-    errors = zeroed + (counts.sum() - np.cumsum(counts)) * steps**2 / 12
-    return max(float(np.interp(allowed, np.maximum.accumulate(errors), steps)), 1e-30)
+@kernel()
+def estimate_step(values: Any, weights: Any, allowed: float) -> float:
+    """About the step at which float32 `values` (m, n), counted `weights` (n) times, lose `allowed`.
+
+    Magnitudes are binned by their leading bits, eight bins to an octave.
+    """
+    counts, left, top = np.zeros(2048), 0.0, 0
+    for i in range(values.shape[0]):
+        for j in range(values.shape[1]):
+            place = int(np.float32(values[i, j]).view(np.int32) >> 20 & 2047)
+            counts[place] += weights[j]
+            left, top = left + weights[j], max(top, place)
+    zeroed = before = last = step = 0.0
+    for index in range(min(top + 1, 2030)):
+        edge = np.float64(np.int32(index + 1 << 20).view(np.float32))
+        zeroed += counts[index] * (0.96 * edge) ** 2
+        left -= counts[index]
+        last, step = step, edge / THRESHOLD
+        error = zeroed + left * step**2 / 12
+        if error > allowed:
+            step = last + (step - last) * (allowed - before) / (error - before)
+            break
+        before = error
+    return max(step, 1e-30)
 
 
 def search(core: Array, allowed: float, largest: float, slack: float = 0.01) -> Trial | None:
@@ -84,7 +135,8 @@ def search(core: Array, allowed: float, largest: float, slack: float = 0.01) -> 
         stride += 1
     sample = values if stride < 2 else xp.asarray(values[::stride], copy=True)
     share = sample.shape[0] / total
-    step = min(max(estimate_step(to_host(sample), 1 / share, allowed), safe), largest)
+    column = to_host(sample).astype(np.float32).reshape(-1, 1)
+    step = min(max(estimate_step(column, np.array([1 / share]), allowed), safe), largest)
     if stride > 1 and (first := _refine(sample, step, allowed * share, largest, slack / 4)):
         step = first.quantiser.step * (1 - slack / 4)
     return _refine(values, step, allowed, largest, slack)
@@ -116,12 +168,19 @@ def _refine(
 def peaks(core: Array) -> list[Floats]:
     """For each mode, the largest magnitude at each of its indices."""
     xp = namespace(core)
-    first, rest = [], None
-    for span in leading_spans(core):
-        sizes = xp.abs(core[span, ...])
-        first.append(to_host(xp.max(xp.reshape(sizes, (sizes.shape[0], -1)), axis=1)))
-        sizes = xp.max(sizes, axis=0) if sizes.shape[0] > 1 else sizes[0, ...]
-        rest = sizes if rest is None else xp.maximum(rest, sizes)
+    slabs = leading_spans(core)
+
+    def over(run: slice) -> tuple[Floats, Array]:
+        first, rest = [], None
+        for span in slabs[run]:
+            sizes = xp.abs(core[span, ...])
+            first.append(to_host(xp.max(xp.reshape(sizes, (sizes.shape[0], -1)), axis=1)))
+            sizes = xp.max(sizes, axis=0) if sizes.shape[0] > 1 else sizes[0, ...]
+            rest = sizes if rest is None else xp.maximum(rest, sizes)
+        return np.concatenate(first), rest
+
+    firsts, rests = zip(*each(core, over, threads.spans(len(slabs), 4)), strict=True)
+    rest = functools.reduce(xp.maximum, rests)
     others = range(core.ndim - 1)
     spatial = [xp.max(rest, axis=tuple(j for j in others if j != k)) for k in others]
-    return [np.concatenate(first), *map(to_host, spatial)]
+    return [np.concatenate(firsts), *map(to_host, spatial)]

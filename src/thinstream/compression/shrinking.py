@@ -72,7 +72,7 @@ def add(before: Shrunk | None, buffer: Buffer, promise: Promise, most: int) -> S
     if size and not (in_range and after.margin(promise, buffer) < 0.1 * allowed):
         return None
     spend = after.norm_of(_SHARE * allowed) ** 2 - after.lost
-    block, record = prepare(buffer, after.frame, buffer.single)
+    block, record, _ = prepare(buffer, after.frame, buffer.single)
     bases = start.bases
     if before is None:
         bases = [np.zeros((n, 0)) if n >= _WORTH_A_BASIS else None for n in block.shape]

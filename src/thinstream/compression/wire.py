@@ -3,18 +3,12 @@
 import math
 import struct
 import zlib
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.errors import ArchiveError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def pack(*fields: int | float | bytes) -> bytes:
@@ -102,13 +96,3 @@ def decode_exact(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> N
     zigzag = np.ascontiguousarray(planes.T).view(f"<u{width}").reshape(shape)
     bits = np.cumsum((zigzag >> 1) ^ -(zigzag & 1), axis=0, dtype=f"u{width}")
     return bits.view(dtype)
-
-
-def in_threads(job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`job` on each item, on as many threads as Numba is allowed. Results keep their order."""
-    work = list(items)
-    threads = min(len(work), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
-    if threads < 2:
-        return [job(item) for item in work]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(job, work))
