@@ -10,6 +10,7 @@ from thinstream.algebra.results import Tucker
 from thinstream.errors import InputError
 from thinstream.formats.times import bin_starts
 from thinstream.streams import queries
+from thinstream.streams.scores.alerts import mode_name
 
 MOST_COMPONENTS = 50
 _BINS = 160
@@ -42,9 +43,10 @@ class Findings:
         self.is_cp = hasattr(model, "loss")
         self.modes = [f"mode {m + 1}" for m in range(len(model.shape or ()))]
         self.clock = "slice" if self.is_cp else "row"
-        self.alerts = [] if stream is None else stream.alerts(20)
+        self.alerts = [] if stream is None else stream.alerts(10)
         if stream is not None:
-            self.modes, self.clock = list(stream.modes), stream.schema.time or self.clock
+            self.modes = list(map(mode_name, stream.modes))
+            self.clock = mode_name(stream.schema.time or self.clock)
         self.parts: list[Part] = []
         self.spectra: dict[str, Floats] = {}
         self.volume: Series | None = None

@@ -23,7 +23,9 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_ROWS = 1000  # of the table of variables
 _SPARK_POINTS = 160
 
-_size = ticker.EngFormatter("B", places=1)
+
+def _size(count: int) -> str:
+    return ticker.EngFormatter("B")(float(f"{count:.3g}"))
 
 
 class Markup(str):
@@ -148,10 +150,15 @@ def _tiles(found: Findings) -> Iterable[tuple[str, str]]:
     if found.is_cp:
         yield "slices", f"{len(model):,}"
     yield "rank", str(getattr(model, "rank", None) or ", ".join(map(str, model.ranks)))
-    if getattr(model, "error_is_exact", False):
-        yield "relative error, exact", f"{model.error:.3g}"
-    elif hasattr(model, "error"):
-        yield "relative error, at most", f"{1.005 * model.error:.3g}"  # so that it rounds up
+    error, exact = getattr(model, "error", None), getattr(model, "error_is_exact", False)
+    span = ""
+    if found.is_cp and stream is not None and stream.slicer.error:
+        error, exact, count = stream.slicer.error
+        span = f" of the last {count:,} slices" if count < len(model) else ""
+    if error is not None and exact:
+        yield f"relative error{span}, exact", f"{error:.3g}"
+    elif error is not None:
+        yield f"relative error{span}, at most", f"{1.005 * error:.3g}"  # so that it rounds up
         if hasattr(model, "error_estimate"):
             yield "estimated error", f"{model.error_estimate:.2g}"
     unit = " slices" if found.is_cp else " s" if stream is not None and stream.dated else ""

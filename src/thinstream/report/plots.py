@@ -45,9 +45,12 @@ def _name(axes: Axes, x: str = "", y: str = "") -> None:
 
 def _time_axis(axes: Axes, times: Any, clock: str, y: str) -> None:
     if times.dtype.kind == "M":
-        locator = dates.AutoDateLocator(minticks=3, maxticks=9)
+        locator = dates.AutoDateLocator(minticks=3, maxticks=8)
         axes.xaxis.set_major_locator(locator)
-        axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+        offsets = ["", "%Y", "%Y", "%Y-%m-%d", "%Y-%m-%d", "%Y-%m-%d %H:%M"]
+        formats = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%S.%f"]
+        formatter = dates.ConciseDateFormatter(locator, formats=formats, offset_formats=offsets)
+        axes.xaxis.set_major_formatter(formatter)
         axes.xaxis.get_offset_text().set(color=GREY, fontsize=9)
     _name(axes, "" if times.dtype.kind == "M" else clock, y)
 
@@ -77,6 +80,7 @@ def _spectrum(found: Findings) -> Figure:
             text.set(**_PLAIN)
         axes.set_ylim(bottom=0)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    axes.ticklabel_format(axis="y", scilimits=(-4, 9))
     _name(axes, "component", "weight" if found.is_cp else "singular value")
     return figure
 
@@ -198,9 +202,8 @@ def _snapshot(run: Any) -> Figure | None:
         return None
     columns = min(len(views), 2 if len(views) == 4 else 3)
     rows = math.ceil(len(views) / columns)
-    figure, panels = _panels(
-        min(WIDE, 7 * columns), rows * (2.8 if columns > 2 else 3.6), rows, columns
-    )
+    figure, panels = _panels(min(WIDE, 7 * columns), rows * (4.4 - 0.6 * columns), rows, columns)
+    figure.set_layout_engine("constrained", w_pad=0.15)
     for axes, (title, variable, fixed) in zip(panels, views, strict=False):
         _picture(axes, title, variable, fixed)
     for axes in panels[len(views) :]:

@@ -39,10 +39,11 @@ class Scores:
             self._current(stream)
 
     def _current(self, stream: "Stream") -> "Scorer":
-        if self._scorer or self._primed:
-            return self._scorer or self._primed  # type: ignore[return-value]
+        if scorer := self._scorer or self._primed:
+            return scorer
+        from thinstream.streams.scores.keys import hash_labels
         from thinstream.streams.scores.priming import likely_events
-        from thinstream.streams.scores.scorer import Scorer, hash_labels
+        from thinstream.streams.scores.scorer import Scorer
 
         modes = _scored_modes(stream)
         scorer = Scorer(len(modes))
@@ -112,7 +113,7 @@ def _scored_modes(stream: "Stream") -> list[int]:
 
 
 def _labels(stream: "Stream", rows: Rows) -> NDArray[np.uint64]:
-    from thinstream.streams.scores.scorer import hash_labels
+    from thinstream.streams.scores.keys import hash_labels
 
     return np.stack([hash_labels(rows.labels(mode)) for mode in _scored_modes(stream)])
 

@@ -145,6 +145,8 @@ def _related(one: Episode, other: Episode) -> bool:
     if max(one.start, other.start) - min(one.stop, other.stop) > _NEAR:
         return False
     same = {mode for mode, label in enumerate(one.labels) if label == other.labels[mode]}
+    if one.kind == other.kind and not one.subject and not other.subject:
+        return len(same) >= len(one.labels) - 1 and (bool(same) or KINDS[one.kind] == "rate")
     return any(blamed and same.issuperset(blamed) for blamed in map(_blamed, (one, other)))
 
 
@@ -157,7 +159,9 @@ def _alert(group: list[Episode], modes: Sequence[str], dated: bool) -> Alert:
     for mode, name in enumerate(modes):
         if found := [each.labels[mode] for each in group if mode in _blamed(each)]:
             labels[name] = list(dict.fromkeys(found))
-    who = ", ".join(f"{modes[mode]}={shortened(whole.labels[mode])}" for mode in _blamed(whole))
+    who = ", ".join(
+        f"{mode_name(modes[mode])} = {shortened(whole.labels[mode])}" for mode in _blamed(whole)
+    )
     kind, seen, expected = KINDS[whole.kind], figure_text(whole.seen), figure_text(whole.expected)
     reason = {
         "flood": f"{who} had {seen} of the last 300 rows, expected {expected}",
@@ -181,8 +185,13 @@ def extent(alert: Mapping[str, Any]) -> str:
     for mode, labels in alert["labels"].items():
         if len(labels) > 1:
             more = f" and {len(labels) - 5} more" if len(labels) > 5 else ""
-            text += f"; {mode}={', '.join(map(shortened, labels[:5]))}{more}"
+            text += f"; {mode_name(mode)} = {', '.join(map(shortened, labels[:5]))}{more}"
     return text
+
+
+def mode_name(mode: str) -> str:
+    """A column that goes by its position needs a word."""
+    return f"column {mode}" if mode.partition(":")[0].isdigit() else mode
 
 
 def figure_text(value: float) -> str:

@@ -51,49 +51,10 @@ TALLY = np.dtype(
 # Why an event has its score. `subject` is 0 for the cell, and m + 1 for the label in mode m.
 REASON = np.dtype(_fields(f4="seen expected", u2="kind subject"))
 
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-_HALF = np.uint64(32)
+_inline = kernel(inline=True, inner=True, reorder=True)
 
 
-@kernel(inline=True)
-def _mixed(key: Any, part: Any) -> Any:
-    key = (key ^ np.uint64(part)) * _ODD
-    return key ^ key >> _HALF
-
-
-@kernel()
-def hash_texts(offsets: NDArray[np.int64], data: NDArray[np.uint8]) -> Keys:
-    """A 64-bit key for each string, which is the same in every process."""
-    keys = np.empty(len(offsets) - 1, np.uint64)
-    for row in range(len(keys)):
-        key = word = np.uint64(offsets[row + 1] - offsets[row])
-        for at in range(offsets[row], offsets[row + 1]):
-            word = word << np.uint64(8) | np.uint64(data[np.uint64(at)])
-            if (at - offsets[row]) & 7 == 6:
-                key, word = _mixed(key, word), np.uint64(0)
-        keys[row] = _mixed(_mixed(key, word), 0)
-    return keys
-
-
-@kernel()
-def subject_keys(labels: Keys) -> Keys:
-    """From (order, n) hashed labels, (n, order + 2) keys: the cell, its labels, and its mirror.
-
-    The mirror has the first two labels exchanged, as a reply does.
-    """
-    order, count = labels.shape
-    keys = np.empty((count, order + 2), np.uint64)
-    for row in range(count):
-        cell = mirror = _ODD
-        for mode in range(order):
-            keys[row, mode + 1] = _mixed(labels[mode, row], mode)
-            cell = _mixed(cell, labels[mode, row])
-            mirror = _mixed(mirror, labels[1 - mode if mode < 2 <= order else mode, row])
-        keys[row, 0], keys[row, order + 1] = cell, mirror
-    return keys
-
-
-@kernel(inline=True)
+@_inline
 def _slot(index: NDArray[np.int32], records: Records, key: Any) -> Any:
     """Where `index` has the number of this key's record, or else has -1."""
     slot = key & np.uint64(len(index) - 1)
@@ -114,7 +75,7 @@ def find(index: NDArray[np.int32], records: Records, keys: Keys, enter: bool) ->
     return found
 
 
-@kernel(inline=True)
+@_inline
 def _decay(x: float) -> float:
     """exp(-x). Most gaps are short, and three terms are then exact to 1e-12."""
     if x < 2e-3:
@@ -122,7 +83,7 @@ def _decay(x: float) -> float:
     return math.exp(-x) if x < 20 else 0.0
 
 
-@kernel(inline=True)
+@_inline
 def _age(record: Any, tally: Any) -> None:
     """Decay a record to the present."""
     gap = tally.rows - record.last
@@ -144,19 +105,19 @@ def _age(record: Any, tally: Any) -> None:
     record.total_novel *= kept
 
 
-@kernel(inline=True)
+@_inline
 def _settled(record: Any) -> float:
     """The events that were learned before the long window."""
     return max(record.total - record.recent, 0.0)
 
 
-@kernel(inline=True)
+@_inline
 def _share(record: Any, tally: Any) -> float:
     """The subject's normal share of the events. What is on probation is not yet normal."""
     return min(max(record.total - record.pending, 0.0) / (tally.total - tally.pending + 20), 1.0)
 
 
-@kernel(inline=True)
+@_inline
 def _misfit(records: Records, numbers: Any, strengths: Any, odds: Any) -> float:
     """How much less likely a low-rank model finds a new cell than independent labels would.
 
@@ -185,7 +146,7 @@ def _misfit(records: Records, numbers: Any, strengths: Any, odds: Any) -> float:
     return min(max(-math.log(lift + 1e-300), -5.0), 5.0)
 
 
-@kernel(inline=True)
+@_inline
 def _rate(tally: Any, time: float, learn: float) -> float:
     """Note the event's time, and return how many times the usual number of events just came."""
     gap = min(abs(time - tally.time), 1e100) if tally.timed else 0.0
@@ -198,7 +159,7 @@ def _rate(tally: Any, time: float, learn: float) -> float:
     return (rate + 1) / (tally.usual_rate / tally.timed + 1) if tally.gap else 1.0
 
 
-@kernel(inline=True)
+@_inline
 def _weight(records: Records, numbers: Any, tally: Any, weight: float) -> tuple[float, float]:
     """Learn an event's weight, and return its score and the weight that was expected."""
     tally.weighed += 1
@@ -234,7 +195,7 @@ def _weight(records: Records, numbers: Any, tally: Any, weight: float) -> tuple[
     return surprise - bar + 3, scale * math.sinh(min(max(mean, -400.0), 400.0))
 
 
-@kernel(inline=True, reorder=True)
+@_inline
 def _novelty(records: Records, numbers: Any, tally: Any, novel: float, reason: Any) -> float:
     """Are the event's labels meeting more strangers than they did lately, and than they do?"""
     cell, order = records[numbers[0]], len(numbers) - 1
@@ -269,7 +230,7 @@ def _novelty(records: Records, numbers: Any, tally: Any, novel: float, reason: A
     )
 
 
-@kernel(inline=True)
+@_inline
 def _against_bar(tally: Any, flood: float, learn: float) -> float:
     """Where bursts are rare, a small one says as much as a large one elsewhere.
 
@@ -280,21 +241,23 @@ def _against_bar(tally: Any, flood: float, learn: float) -> float:
     return max(flood - 1, 3 + 6 * math.log(flood / bar)) if flood > bar / 2 else flood - 1
 
 
-@kernel(inline=True)
-def _blame_flood(records: Records, numbers: Any, tally: Any, reason: Any) -> None:
+@_inline
+def _blame_flood(records: Records, numbers: Any, tally: Any, usual: Any, reason: Any) -> None:
     most = 0.0
     for m in range(len(numbers)):
         record = records[numbers[m]]
-        expected = _share(record, tally) * tally.short
-        # A label is to blame only for what its cell does not explain.
-        excess = (record.short - expected) / (expected + 10) * (1.0 if m else 1.5)
+        share = _share(record, tally)
+        typical = tally.short * (1 - (1 - share) * usual[m, 1] / usual[m, 2])
+        # Between a cell and a label that are about as far above the typical, the cell says more.
+        excess = (record.short - typical) * (1.0 if m else 1.15)
+        excess *= max(record.short - typical, 0.0) / (record.short + 1)
         if excess > most or not m:
             most, reason.subject = excess, m
-            reason.seen, reason.expected = record.short + 1, expected
+            reason.seen, reason.expected = record.short + 1, share * tally.short
     reason.kind = FLOOD
 
 
-@kernel(reorder=True)
+@kernel(reorder=True, allocates=False)
 def score(
     index: NDArray[np.int32],
     records: Records,
@@ -305,15 +268,17 @@ def score(
     weights: NDArray[np.float64],
     scores: NDArray[np.float32],
     reasons: Records,
+    numbers: NDArray[np.uint32],
+    rooms: NDArray[np.float64],
+    odds: NDArray[np.float64],
 ) -> None:
     """Score each event of `keys` and then learn it, in O(order), or O(order x RANK) for a new cell.
 
     `records` are zero past `tally.records`, with room for every new subject. `usual` has a row for
     the cell and for each mode: sums of its room in the brief and short windows, and their weight.
-    `times` and `weights` may be empty.
+    `times` and `weights` may be empty. The last three are scratch, for each subject or component.
     """
     tally, subjects = tallies[0], keys.shape[1] - 1
-    numbers, odds, rooms = np.empty(subjects, np.int32), np.empty(RANK), np.empty((subjects, 2))
     for row in range(len(keys)):
         step = 1 / min(max(PROBATION * tally.rows, LEAST_PROBATION), MOST_PROBATION)
         tally.rows += 1
@@ -333,9 +298,9 @@ def score(
             if index[slot] < 0:
                 index[slot], tally.records = tally.records, tally.records + 1
                 records[index[slot]].key = key
-                for k in range(RANK if m else 0):
-                    key = _mixed(key, k)
-                    records[index[slot]].factor[k] = (1 + (key >> _HALF) / 2**32) / RANK
+                for k in range(RANK if m else 0):  # a random start
+                    digit = key >> np.uint64(4 * k) & np.uint64(15)
+                    records[index[slot]].factor[k] = (1 + digit / 15) / RANK
             numbers[m] = index[slot]
             record = records[numbers[m]]
             _age(record, tally)
@@ -374,7 +339,7 @@ def score(
             reason.kind, reason.subject, reason.seen = RATE, 0, tally.rate
             reason.expected = tally.rate / rate
         else:
-            _blame_flood(records, numbers, tally, reason)
+            _blame_flood(records, numbers, tally, usual, reason)
         rest = math.exp(other - best)
         if len(weights):
             other, expected = _weight(records, numbers, tally, weights[row])

@@ -1,32 +1,17 @@
 """The counts behind the scores, in bounded memory."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from thinstream.formats.buffers import TEXT, text_parts, to_numpy
 from thinstream.streams.scores import kernels
 from thinstream.streams.scores.kernels import Keys, Records
+from thinstream.streams.scores.keys import subject_keys
 
 MOST_RECORDS = 1 << 20
 _SEGMENT = 1 << 14  # rows; records are dropped only at its multiples, whatever the batches are
 _NONE = np.empty(0)
-
-
-def hash_labels(chunks: Sequence[pa.Array]) -> Keys:
-    """A key for each row's label. As in `Labels`, 7 and "7" are one."""
-    parts = [np.empty(0, np.uint64)]
-    for chunk in filter(len, chunks):
-        if pa.types.is_integer(chunk.type):
-            chunk = chunk.dictionary_encode()
-        coded = pa.types.is_dictionary(chunk.type)
-        values = chunk.dictionary if coded else chunk
-        keys = kernels.hash_texts(*text_parts(values if values.type == TEXT else values.cast(TEXT)))
-        parts.append(keys.take(to_numpy(chunk.indices)) if coded else keys)
-    return np.concatenate(parts)
 
 
 class Scorer:
@@ -56,18 +41,19 @@ class Scorer:
         """Score and learn the events with these (order, n) labels. Return scores and reasons."""
         order, count = labels.shape
         scores, reasons = np.empty(count, np.float32), np.empty(count, kernels.REASON)
+        scratch = np.empty(order + 1, np.uint32), np.empty((order + 1, 2)), np.empty(kernels.RANK)
         start = 0
         while start < count:
             done = int(self.tally["rows"][0]) % _SEGMENT
             if not done and len(self.records) + _SEGMENT * (order + 1) >= MOST_RECORDS:
                 self._drop()
             part = slice(start, start := min(start + _SEGMENT - done, count))
-            keys = kernels.subject_keys(np.ascontiguousarray(labels[:, part]))
+            keys = subject_keys(np.ascontiguousarray(labels[:, part]))
             if len(self.records) + (most := len(keys) * (order + 1)) > len(self._records):
                 self._hold(self.records, most)
             numbers = (_NONE if x is None else x[part].astype(float) for x in (times, weights))
             state = self._index, self._records, self.tally, self.usual
-            kernels.score(*state, keys, *numbers, scores[part], reasons[part])
+            kernels.score(*state, keys, *numbers, scores[part], reasons[part], *scratch)
         return scores, reasons
 
     def _drop(self) -> None:
@@ -78,9 +64,7 @@ class Scorer:
 
     def part(self, labels: Keys) -> Self:
         """A copy that knows only what bears on these events, at a cost in proportion to them."""
-        found = kernels.find(
-            self._index, self._records, kernels.subject_keys(labels).ravel(), False
-        )
+        found = kernels.find(self._index, self._records, subject_keys(labels).ravel(), False)
         return self.from_state(self.to_state(np.unique(found[found >= 0])))
 
     def to_state(self, chosen: Any = slice(None)) -> dict[str, Any]:
