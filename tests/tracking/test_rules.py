@@ -145,7 +145,7 @@ def test_huge_ids_take_no_memory(rule, rng):
         for ids in (coords, huge)
     )
     np.testing.assert_array_equal(large.predict(huge), small.predict(coords))
-    assert large.nbytes == small.nbytes < 300_000 and large.shape == tuple(huge.max(axis=0) + 1)
+    assert large.nbytes == small.nbytes < 400_000 and large.shape == tuple(huge.max(axis=0) + 1)
 
 
 @every_rule
@@ -324,3 +324,16 @@ def test_shards_edits_and_windows(rule, rng):
         model.update(ts.Events(part))
     np.add.at(truth, tuple(coords[-20:].T), 1)
     np.testing.assert_allclose(dense(model, (3, 3)), truth, atol=1e-9)
+
+
+@every_rule
+def test_the_buckets_alone_bound_the_error(rule):
+    """`error` is loose where its lower bound on ||A|| is, so a large cell pins that down."""
+    for seed, ranks in enumerate([(2, 2), (4, 4), (2, 2, 2), (3, 3, 3)] * 5):
+        rng, order = np.random.default_rng(seed), len(ranks)
+        coords = np.vstack([[[0] * order], 1 + skewed(rng, 15 + 20 * seed, order, 3 + seed)])
+        values = np.append(1e6, rng.random(len(coords) - 1))
+        model = model_of(ranks, rule).update(ts.Events(coords[:1], values[:1]))
+        truth = np.zeros(coords.max(axis=0) + 1)
+        np.add.at(truth, tuple(coords.T), values)
+        assert_honest(model.update(ts.Events(coords[1:], values[1:])), truth)

@@ -201,8 +201,8 @@ def exponent(tally: Any, time: float) -> float:
 
 @kernel()
 def evaluate(
-    coords: Array, out: Array, tallies: Array, modes: Array, table: Array, slots: Array, rows: Array,
-    turns: Array, frames: Array, cores: Array,
+    coords: Array, out: Array, tallies: Array, modes: Array, table: Array, slots: Array,
+    rows: Array, turns: Array, frames: Array, cores: Array,
 ) -> bool:  # fmt: skip
     """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
     order, tally = len(modes), tallies[0]

@@ -9,6 +9,7 @@ With k the largest rank and w the padded width k + group:
     frames  (order, 2 k + group, w)
     cores   (3, core)          flat, with room for rank + group indices in each mode
     work    (6, w, w)
+    spill   (order + 1, BUCKETS)   summed norms of discards, by the id in each mode and by cell
 
 `bases` explains turns and frames. Values are stored inflated by `2 ** exponent(t)`, which makes
 decay free: a new event weighs more, instead of all old ones less.
@@ -16,7 +17,7 @@ decay free: a new event weighs more, instead of all old ones less.
 
 import numpy as np
 
-BUCKETS = 8192  # of the discards that stay in their event's cell
+BUCKETS = 4096
 ROUNDING = 3e-14  # what one update may get wrong, relative to the model's norm
 
 TALLY = np.dtype(

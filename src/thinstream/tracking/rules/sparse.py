@@ -121,8 +121,8 @@ def _whiten(gram: Array, core: Array, modes: Array, mode: int, frame: Array, ran
 
 @kernel()
 def sparsify(
-    tallies: Array, modes: Array, table: Array, slots: Array, rows: Array, turns: Array, frames: Array,
-    cores: Array, work: Array,
+    tallies: Array, modes: Array, table: Array, slots: Array, rows: Array, turns: Array,
+    frames: Array, cores: Array, work: Array,
 ) -> bool:  # fmt: skip
     """Sparsify the singular vectors; False if the factors then need a repair. O(k^3 log n)."""
     tally, order, rank, size = tallies[0], len(modes), rows.shape[1], 2
@@ -150,7 +150,7 @@ def sparsify(
             tally.orthogonal = False
         clear(vectors, 0)
         for index in range(count - 1, -1, -1):
-            slot = np.int64(members[index])
+            slot = int(np.int64(members[index]))
             for column in range(rank):
                 vectors[0, column] = rows[slot, column]
             if dot(vectors, 0, vectors, 0) == 0:

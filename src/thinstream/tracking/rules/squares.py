@@ -108,7 +108,7 @@ def weakest(gram: Array, size: int, spare: Array, out: Array) -> None:
 
 @kernel(inline=True, inner=True)
 def householder(vectors: Array, size: int) -> None:
-    """Turn the unit vector u in `vectors[0]` into the h for which I - h h' takes u to the last axis.
+    """Turn the unit u in `vectors[0]` into the h for which I - h h' takes u to the last axis.
 
     The sign leaves the other axes alone if u is near the last. If it is far, so that the last axis
     takes the place of another, it arrives with a plus sign.

@@ -39,8 +39,8 @@ def _has_tangent_space(weight: float, modes: Array, cores: Array, work: Array) -
 
 @kernel(inner=True)
 def _project(
-    method: int, coords: Array, event: int, tally: Any, modes: Array, table: Array, slots: Array, rows: Array,
-    turns: Array, frames: Array, vectors: Array,
+    method: int, coords: Array, event: int, tally: Any, modes: Array, table: Array, slots: Array,
+    rows: Array, turns: Array, frames: Array, vectors: Array,
 ) -> float:  # fmt: skip
     """Equations 2.5 and 2.6: [U x] = Q R in each mode, leaving R's last column in the frame.
 
@@ -153,14 +153,16 @@ def _euler_step(
 
 @kernel(inner=True)
 def _book(
-    coords: Array, lost2: float, tally: Any, modes: Array, frames: Array, cores: Array, spill: Array
-) -> None:
+    coords: Array, lost2: float, tally: Any, modes: Array, frames: Array, cores: Array, work: Array,
+    spill: Array,
+) -> None:  # fmt: skip
     """Enter the tensor in DISCARD, whose square is `lost2`, in the ledger.
 
-    Most of a discard usually lies in its event's own cell. Different cells are orthogonal, so
-    those parts go to buckets by cell, which add as squares, and only the rest adds as norms.
+    Most of a discard lies in its event's own cell, and most of the rest in its row and column, or
+    in one of its slices. Different cells are orthogonal, and so are different rows. So those parts
+    go to buckets by cell and by id, which add as squares, and only the rest adds as norms.
     """
-    rest2, first = lost2, frames.shape[1] - tally.group
+    rest2, first, slack = lost2, frames.shape[1] - tally.group, 1e-10 * lost2
     for event in range(len(coords)):
         code, repeated = cell_code(coords, event), False
         for earlier in range(event):
@@ -168,10 +170,26 @@ def _book(
         if not repeated:
             outer(cores[at.SPARE], modes, frames, first + event)
             own = dot(cores, at.SPARE, cores, at.DISCARD)
-            spill[scramble(code) & (at.BUCKETS - 1)] += abs(own)
+            spill[len(modes), _bucket(code)] += abs(own)
             rest2 -= own * own
+    in_cell2 = lost2 - rest2
+    for mode in range(len(modes) if len(coords) == 1 else 0):
+        width, frame = modes[mode, at.WIDTH], frames[mode]
+        gram(cores[at.DISCARD], modes, mode, width, work)
+        squares.combine(work[1], 0, frame[first], work[at.GRAM], width)
+        in_slice2 = max(dot(work[1], 0, frame, first) - in_cell2, 0.0)
+        if len(modes) == 2 or in_slice2 > rest2 / 2:
+            spill[mode, _bucket(coords[0, mode])] += math.sqrt(in_slice2 + slack)
+            rest2 -= in_slice2
+            if len(modes) > 2:  # its slices share more than the cell
+                break
     tally.discarded += math.sqrt(lost2)
-    tally.diffuse += math.sqrt(max(rest2, 0.0) + 1e-10 * lost2)
+    tally.diffuse += math.sqrt(max(rest2, 0.0) + slack)
+
+
+@kernel(inline=True, inner=True)
+def _bucket(key: int) -> int:
+    return scramble(key) & (at.BUCKETS - 1)
 
 
 @kernel(inline=True, inner=True)
@@ -211,8 +229,8 @@ def _weigh(values: Array, times: Array, start: int, stop: int, tally: Any, weigh
 
 @kernel()
 def absorb(
-    coords: Array, values: Array, times: Array, start: int, tallies: Array, modes: Array, table: Array,
-    slots: Array, rows: Array, turns: Array, frames: Array, cores: Array, work: Array,
+    coords: Array, values: Array, times: Array, start: int, tallies: Array, modes: Array,
+    table: Array, slots: Array, rows: Array, turns: Array, frames: Array, cores: Array, work: Array,
     counters: Array, spill: Array,
 ) -> int:  # fmt: skip
     """Add the events from `start` on, a group at a time, until upkeep is needed."""
@@ -246,7 +264,7 @@ def absorb(
             _form_k(weight, 2 * rank + event, modes, frames, cores)
             deposit(counters, code, weight)
             if missed:
-                spill[scramble(code) & (at.BUCKETS - 1)] += abs(weight) * missed
+                spill[order, _bucket(code)] += abs(weight) * missed
                 tally.discarded += abs(weight) * math.sqrt(missed)
                 tally.diffuse += abs(weight) * math.sqrt(missed * (1 - missed))
             tally.squares += weight * weight
@@ -261,12 +279,12 @@ def absorb(
         if method == at.CLASSICAL:
             _euler_step(weights[0], 2 * rank, modes, frames, cores, work)
             lost2 = dot(cores, at.DISCARD, cores, at.DISCARD)
-            _book(group, lost2, tally, modes, frames, cores, spill)
+            _book(group, lost2, tally, modes, frames, cores, work, spill)
         norm2 = dot(cores, at.CORE, cores, at.CORE)
         tally.rounding += at.ROUNDING * math.sqrt(norm2)
         lost2 = _truncate(modes, frames, cores, work, norm2)
         set_row(cores, at.CORE, 1.0, cores, at.SPARE)
-        _book(group, lost2, tally, modes, frames, cores, spill)
+        _book(group, lost2, tally, modes, frames, cores, work, spill)
 
         # Equations 2.9 and 3.19: the new factor is Q Psi, of which only these rows are written.
         sound, entered = True, False

@@ -14,8 +14,8 @@ from thinstream.errors import InputError
 from thinstream.tracking.layout import MAX_ID, MAX_ORDER
 from thinstream.tracking.rules import bases
 from thinstream.tracking.rules import layout as at
+from thinstream.tracking.sketch import ROWS, WIDTH
 
-_FIXED_BYTES = 150_000  # the sketch and the buckets
 _FADED = 1e-10  # rows that together hold this share of the model are let go
 
 
@@ -28,7 +28,8 @@ class Storage:
         order, group = len(ranks), int(tally["group"])
         self.spans = [rank + group for rank in ranks]
         width, cells = padded(self.rank + group), math.prod(self.spans)
-        self._fixed = _FIXED_BYTES + 8 * (3 * cells + (6 + 8 * order) * width * width)
+        self._fixed = 8 * (ROWS * WIDTH + (order + 1) * at.BUCKETS)  # the sketch and the buckets
+        self._fixed += 8 * (3 * cells + (6 + 8 * order) * width * width)
         self._slot_bytes = 2 * (48 + 8 * self.rank) + 24 * self.rank  # and three copies in a repair
         if memory < (least := self._fixed + 4 * sum(self.spans) * self._slot_bytes):
             raise InputError(
@@ -160,7 +161,7 @@ def tidy(
         wanted = [one & two for one, two in zip(wanted, parts, strict=True)]
     if not all(own.all() for own in wanted):
         for mode, (factor, own) in enumerate(zip(factors, wanted, strict=True)):
-            triangle = np.linalg.qr(unfold(core, mode).T, mode="r")
+            triangle = np.linalg.qr(unfold(core, mode).T).R
             lost += float(np.linalg.norm(factor[~own] @ triangle.T))
         factors, ids, before = (
             [rows.compress(own, axis=0) for rows, own in zip(group, wanted, strict=True)]
@@ -169,7 +170,7 @@ def tidy(
         core, factors = _orthonormal(Tucker(core, factors))
     for mode, old in enumerate(before):
         turn, values, _ = small.svd(unfold(core, mode))
-        live = np.count_nonzero(values > 1e-14 * norm)
+        live = int(np.count_nonzero(values > 1e-14 * norm))
         if mode == 1 and core.ndim == 2:
             live = len(core)
         lost += float(np.linalg.norm(values[live:]))

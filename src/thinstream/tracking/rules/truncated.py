@@ -29,7 +29,7 @@ class Truncated:
         self.tally["group"], self.tally["c"] = getattr(rule, "group", 1), getattr(rule, "c", 0)
         self.tally["now"], self.tally["rate"] = -math.inf, 1 / half_life if half_life else 0.0
         self.storage = Storage(tallies, ranks, memory)
-        self.sketch, self.spill = Sketch(), np.zeros(at.BUCKETS)
+        self.sketch, self.spill = Sketch(), np.zeros((len(ranks) + 1, at.BUCKETS))
 
     # Events
 
@@ -71,14 +71,15 @@ class Truncated:
             ids, places = map(list, zip(*pairs, strict=True))
             values = values / peak * self._weight(peak, time)
             change = whole.Sparse(np.column_stack(places), values, tuple(map(len, ids)))
-            self._add(change, ids, time, values.min() < 0)
+            full = math.prod(change.shape) <= 4 * len(values)
+            self._add(change.to_dense() if full else change, ids, time, values.min() < 0)
             self.sketch.add_cells(coords, values)
         self.extend(tuple(coords.max(axis=0) + 1), time)
 
     def add_block(self, block: Floats, peak: float, time: float) -> None:
         block = np.divide(block, peak, dtype=float)
         block *= self._weight(peak, time)
-        self._add(block, list(map(np.arange, block.shape)), time, block.min() < 0)
+        self._add(block, [np.arange(size) for size in block.shape], time, block.min() < 0)
         self.sketch.add_block(block)
 
     def add_outer(self, factors: list[Floats], peak: float, time: float) -> None:
@@ -100,18 +101,21 @@ class Truncated:
     ) -> None:
         """Apply a rule to a change whose indices in each mode stand for `ids`."""
         (core, factors), held = self.storage.get()
-        union, rows = list(map(np.union1d, held, ids)), []
-        for mode, numbers in enumerate(union):
+        union: list[Integers] = []
+        rows: list[Integers] = []
+        for mode, (old, new) in enumerate(zip(held, ids, strict=True)):
+            numbers, places = np.unique(np.concatenate([old, new]), return_inverse=True)
             spread = np.zeros((len(numbers), core.shape[mode]))
-            spread[np.searchsorted(numbers, held[mode])] = factors[mode]
-            factors[mode] = spread
-            rows.append(np.searchsorted(numbers, ids[mode]))
+            spread[places[: len(old)]], factors[mode] = factors[mode], spread
+            union.append(numbers)
+            rows.append(places[len(old) :])
         model, lost = whole.step(method, Tucker(core, factors), change, rows, self.ranks)
         tidied = self._tidy(model, union, factors)
         # Terms that cancel each other are rounded at their own size.
         gross = math.sqrt(whole.norm2(change))
         if isinstance(change, CP):
-            gross = change.weights @ math.prod(np.linalg.norm(f, axis=0) for f in change.factors)
+            sizes = np.prod([np.linalg.norm(factor, axis=0) for factor in change.factors], axis=0)
+            gross = float(change.weights @ sizes)
         self.tally["rounding"] += at.ROUNDING * (gross + self._model_norm())
         self.tally["orthogonal"] = orthogonal
         self._adopt(tidied, lost)
@@ -176,7 +180,7 @@ class Truncated:
             if all(new is None for new in ids):
                 self.spill += factor * other.spill
             else:  # neither buckets nor a sketch can be renumbered, but the model can
-                tally["diffuse"] += factor * np.linalg.norm(other.spill)
+                tally["diffuse"] += factor * other._spilled()
                 self.sketch.add_factored(Tucker(model.core * factor, model.factors), moved)
                 self.sketch.add_factored(Tucker(model.core * -factor, model.factors), held)
             for name in ("discarded", "diffuse", "rounding"):
@@ -257,6 +261,9 @@ class Truncated:
     def exact(self) -> bool:
         return self._lossless and self.error() < 1e-9
 
+    def _spilled(self) -> float:
+        return float(np.linalg.norm(self.spill, axis=1).sum())
+
     def error(self) -> float:
         """An upper bound on ||A - model||, over a lower bound on ||A||.
 
@@ -264,7 +271,7 @@ class Truncated:
         updates cancel, and it is also at least the root of their summed squares.
         """
         tally, norm = self.tally, self._model_norm()
-        lost = min(tally["discarded"], tally["diffuse"] + np.linalg.norm(self.spill))
+        lost = min(tally["discarded"], tally["diffuse"] + self._spilled())
         lost, slack = float(lost) * (1 + 1e-9), 2 * float(tally["rounding"])
         if self._lossless and norm <= 2 * slack:  # everything has cancelled
             return 0.0

@@ -6,12 +6,15 @@ These read every row of the model, so they cost O(n k^2) besides the update's ow
 import itertools
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import ArpackError, LinearOperator, svds
 
 from thinstream.algebra import CP, Tucker, small
-from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules.steps import NO_OVERLAP, SINGULAR
@@ -24,30 +27,31 @@ class Sparse:
 
     def __init__(self, coords: Integers, values: Floats, shape: tuple[int, ...]) -> None:
         self.coords, self.values, self.shape = coords, values, shape
-        self._scatter: list[Any] = []
 
-    def to_dense(self) -> Floats:
+    @cached_property
+    def norm2(self) -> float:
+        return norm2(self.unfolded(0).data)
+
+    @cached_property
+    def _scatter(self) -> list[Any]:
+        """For each mode, the matrix that sums rows, one a cell, by id and times the values."""
+        cells, pairs = np.arange(len(self.values)), zip(self.coords.T, self.shape, strict=True)
+        return [sparse.csr_array((self.values, (i, cells)), (n, len(i))) for i, n in pairs]
+
+    def to_dense(self) -> Array:
         flat = np.ravel_multi_index(tuple(self.coords.T), self.shape)
         return np.bincount(flat, self.values, math.prod(self.shape)).reshape(self.shape)
 
     def unfolded(self, mode: int) -> Any:
         """The unfolding along `mode`, without its empty columns."""
-        from scipy.sparse import csr_array
-
         columns = np.zeros(len(self.values), np.int64)
         for axis, ids in enumerate(self.coords.T):
             if axis != mode:
                 columns = np.unique(columns * self.shape[axis] + ids, return_inverse=True)[1]
         shape = self.shape[mode], columns.max() + 1
-        return csr_array((self.values, (self.coords[:, mode], columns)), shape)
+        return sparse.csr_array((self.values, (self.coords[:, mode], columns)), shape)
 
     def contract(self, mode: int, bases: list[Floats]) -> Floats:
-        from scipy.sparse import csr_array
-
-        if not self._scatter:
-            cells = np.arange(len(self.values))
-            pairs = zip(self.coords.T, self.shape, strict=True)
-            self._scatter = [csr_array((self.values, (i, cells)), (n, len(i))) for i, n in pairs]
         *others, last = (b[self.coords[:, axis]] for axis, b in enumerate(bases) if axis != mode)
         products = itertools.product(*(rows.T[..., np.newaxis] for rows in others))
         return np.hstack([self._scatter[mode] @ math.prod(rows, start=last) for rows in products])
@@ -73,21 +77,25 @@ def _contract(term: Change, mode: int, bases: list[Floats]) -> Floats:
     return CP(term.weights, factors).to_dense().reshape(-1, len(factors[-1])).T
 
 
+def _contract_sum(terms: list[Change], mode: int, bases: list[Floats]) -> Array:
+    return sum(_contract(term, mode, bases) for term in terms)
+
+
 def _dense(term: Change) -> Floats:
     return term if isinstance(term, np.ndarray) else term.to_dense()
 
 
 def _galerkin(terms: list[Change], bases: list[Floats]) -> Floats:
     """The core of the projection of the sum of `terms` on `bases`."""
-    product = sum(_contract(term, 0, bases) for term in terms)
+    product = _contract_sum(terms, 0, bases)
     return (bases[0].T @ product).reshape([basis.shape[1] for basis in bases])
 
 
 def norm2(term: Change) -> float:
     if isinstance(term, CP):
-        return abs(term.weights @ math.prod(f.T @ f for f in term.factors) @ term.weights)
+        return abs(float(term.weights @ math.prod(f.T @ f for f in term.factors) @ term.weights))
     if isinstance(term, Sparse):
-        return norm2(term.unfolded(0).data)
+        return term.norm2
     values = term.core if isinstance(term, Tucker) else term  # its factors are orthonormal
     return float(np.vdot(values, values))
 
@@ -96,8 +104,6 @@ def _leading(matrix: Any, count: int) -> Floats:
     """The leading left singular vectors of an array, a sparse array or a linear operator."""
     height, width = matrix.shape
     if min(height, width) > 4 * count + 100 or not isinstance(matrix, np.ndarray):
-        from scipy.sparse.linalg import ArpackError, svds
-
         if min(height, width) > count + 1:
             try:
                 return svds(matrix, count, rng=0, return_singular_vectors="u")[0][:, ::-1]
@@ -121,7 +127,7 @@ def _hooi(terms: list[Change], bases: list[Floats], tolerance: float) -> Tucker:
     before = 0.0
     for _ in range(100):
         for mode, basis in enumerate(bases):
-            product = sum(_contract(term, mode, bases) for term in terms)
+            product = _contract_sum(terms, mode, bases)
             bases[mode] = _leading(product, basis.shape[1])
         core = (product.T @ bases[-1]).reshape([basis.shape[1] for basis in bases])
         if (captured := norm2(core)) <= before * (1 + tolerance):
@@ -165,10 +171,9 @@ def brand(model: Tucker, change: Change, ranks: tuple[int, ...]) -> Tucker:
     if isinstance(change, np.ndarray):
         return truncate(_dense(model) + change, ranks)
     if len(ranks) == 2:
-        from scipy.sparse.linalg import LinearOperator
 
         def times(mode: int) -> Callable[[Floats], Floats]:
-            return lambda x: sum(_contract(t, mode, [x.reshape(len(x), -1)] * 2) for t in terms)
+            return lambda x: _contract_sum(terms, mode, [x.reshape(len(x), -1)] * 2)
 
         shape = tuple(map(len, model.factors))
         operator = LinearOperator(shape, times(0), times(1), times(0), float, times(1))
@@ -233,7 +238,8 @@ def step(
     In each mode, the change's indices are the `rows` of the model. Equations 2.5 and 2.6 come
     first: each mode is reduced to an orthonormal Q that spans both, so that K is small.
     """
-    lifts, olds, news = [], [], []
+    lifts: list[tuple[Integers, Any, Floats]] = []
+    olds, news = [], []
     for mode, (factor, own) in enumerate(zip(model.factors, rows, strict=True)):
         if isinstance(change, CP | Tucker):
             both = np.pad(factor, [(0, 0), (0, change.factors[mode].shape[1])])
