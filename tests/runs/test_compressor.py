@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import thinstream as ts
+from thinstream.compression import SegmentEncoder
 from thinstream.runs import exact
 
 
@@ -143,6 +144,16 @@ def test_array_api_snapshots(path, waves, error):
     data = np.stack([waves(), 1e-6 * waves(seed=1)], 1)
     run = written(path, [xp.asarray(snapshot) for snapshot in data], tol=1e-2, variable_axis=0)
     assert error(data[:, 1], run[:, 1]) <= 1e-2
+
+
+def test_snapshots_reach_the_codec_on_their_device(path, waves, monkeypatch):
+    xp = pytest.importorskip("array_api_strict")
+    device, seen, append = xp.Device("device1"), [], SegmentEncoder.append
+    monkeypatch.setattr(
+        SegmentEncoder, "append", lambda e, x: (seen.append(x.device), append(e, x))
+    )
+    written(path, [{"u": xp.asarray(u, device=device)} for u in waves(3)], tol=0.1, variable_axis=0)
+    assert seen == [device] * 36
 
 
 def test_gpu_snapshots(cupy, path, waves, error):

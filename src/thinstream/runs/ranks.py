@@ -31,13 +31,14 @@ class Ranks:
             raise InputError(f"comm must be an mpi4py communicator, not {comm!r}")
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
-        self.comm: Any = (
-            comm.Dup() if self.size > 1 else None
-        )  # apart from the simulation's messages
+        self.comm: Any = comm.Dup() if self.size > 1 else None  # apart from the caller's messages
+        # A rank that fails in the middle of a call meets here, where no other reduction can match.
+        self._lobby: Any = comm.Dup() if self.size > 1 else None
 
     def free(self) -> None:
         if self.comm is not None and not self.ended():
             self.comm.Free()
+            self._lobby.Free()
         self.comm = None
 
     def ended(self) -> bool:
@@ -70,7 +71,7 @@ class Ranks:
             yield ballot[1:]
         except Exception as error:
             failure, ballot[0] = error, 1
-        ballot[:] = self._total(ballot)
+        ballot[:] = self.total(ballot)
         if ballot[0]:
             with mpi.together(self.comm):
                 if failure is not None:
@@ -87,12 +88,16 @@ class Ranks:
         if isinstance(failure, KeyboardInterrupt):  # it may have cut a reduction short
             self.comm.Abort(130)
         code = zlib.crc32(call.encode(errors="replace")) >> 12
-        total, squares = self._total(np.array([code, code**2]), failure).tolist()
+        total, squares = self._sum(self._lobby, np.array([code, code**2]), failure).tolist()
         return [] if total**2 == self.size * squares else self.gathered(call)
 
-    def _total(self, own: NDArray[np.int64], failure: BaseException | None = None) -> Any:
+    def total(self, own: NDArray[Any]) -> NDArray[Any]:
+        """The sum of `own` over the ranks."""
+        return self._sum(self.comm, own, None)
+
+    def _sum(self, comm: Any, own: NDArray[Any], failure: BaseException | None) -> NDArray[Any]:
         summed, began = np.empty_like(own), time.monotonic()
-        request = self.comm.Iallreduce(own, summed)
+        request = comm.Iallreduce(own, summed)
         while not request.Test():  # MPI's own wait spins, on a core that another rank may need
             waited = time.monotonic() - began
             if failure is not None and waited > GRACE:
