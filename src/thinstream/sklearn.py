@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["StreamingPCA", "StreamingTruncatedSVD"]
 
-_AT_ONCE = 2048  # columns, up to which `fit` sums the whole covariance and so truncates nothing
+_AT_ONCE = 1024  # columns, up to which `fit` sums the whole covariance of many rows
 _BLOCK = 1 << 17  # numbers that `transform` centres at a time
 _DERIVED = (  # worked out when first read after an update
     *("components_", "singular_values_", "mean_", "var_"),
@@ -42,6 +42,7 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     n_components: int | None
     batch_size: int | None
     half_life: float | None
+    n_features_in_: int
     n_samples_seen_: int
     _dtype: np.dtype[Any]
 
@@ -84,7 +85,11 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         if not isinstance(whiten := getattr(self, "whiten", False), bool | np.bool_):
             raise InputError(f"whiten must be True or False, not {whiten!r}")
         columns = copy.copy(self)  # learns the columns' names, so that a refusal changes nothing
-        rows = _checked(columns, X, reset=True, ensure_min_samples=int(whole))
+        if _is_plain(X) and X.size:
+            rows, columns.n_features_in_ = X, X.shape[1]
+            vars(columns).pop("feature_names_in_", None)
+        else:
+            rows = _checked(columns, X, reset=True, ensure_min_samples=int(whole))
         count, width = rows.shape
         if rank and rank > width:
             raise InputError(f"n_components={rank} invalid for n_features={width}: too many")
@@ -94,7 +99,9 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         step = size if whole else count
         scatter = Scatter(width, rank or min(step, count, width), half_life, self._centred)
         # Tiny batches would only cost time and accuracy.
-        step = count if width <= _AT_ONCE else max(step, 4 * scatter.kept)
+        step = max(step, 4 * scatter.kept)
+        if width <= 128 or width <= min(_AT_ONCE, count // 4):
+            step = count
         for start in range(0, count, step):
             try:
                 scatter.add(rows if step >= count else rows[start : start + step])
@@ -107,18 +114,13 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         self.n_components_, self.n_samples_seen_, self.batch_size_ = scatter.rank, count, size
 
     def _rows(self, X: Any) -> Any:
-        """scikit-learn's own checks take longer than a small update, so plain input skips them."""
         names = self.__dict__.get("feature_names_in_")
         if names is None:
             rows = X
         else:
             same = hasattr(X, "to_numpy") and list(getattr(X, "columns", ())) == names.tolist()
             rows = X.to_numpy() if same else None
-        if (
-            type(rows) in (np.ndarray, np.memmap)
-            and rows.shape[1:] == (self.n_features_in_,)
-            and rows.dtype.kind in "biuf"
-        ):
+        if _is_plain(rows) and rows.shape[1] == self.n_features_in_:
             return rows
         return _checked(self, X, reset=False, ensure_min_samples=0)
 
@@ -220,6 +222,11 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _is_plain(X: Any) -> bool:
+    """Whether `X` can skip scikit-learn's checks, which take longer than a small update."""
+    return type(X) in (np.ndarray, np.memmap) and X.ndim == 2 and X.dtype.kind in "biuf"
 
 
 def _checked(estimator: Any, X: Any, **options: Any) -> Any:

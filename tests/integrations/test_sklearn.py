@@ -260,7 +260,7 @@ def test_refitting_reading_and_pickling_change_nothing(rng, kind, width):
 
 
 def test_lapack_failing_to_converge_is_survived(rng, monkeypatch):
-    rows = table(rng, 260, 300, 0.99)
+    rows = rng.standard_normal((560, 600))
     expected, failures = StreamingPCA(30).fit(rows), []
 
     def fail(*args, **options):

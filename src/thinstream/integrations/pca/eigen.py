@@ -8,6 +8,7 @@ from scipy import linalg
 
 from thinstream.algebra import small
 from thinstream.algebra.arrays import Array, Floats
+from thinstream.algebra.lanes import WIDTH, load, spread, store, total
 from thinstream.compiling import kernel
 
 Pairs = tuple[Floats, Floats]
@@ -17,36 +18,60 @@ _RESIDUAL = 1e-8  # of each Ritz pair, relative to its value
 _SHORTFALL = 2e-3  # of the sum of the values, where they are wanted roughly
 
 
+@kernel()
+def _aligned(rows: int, columns: int) -> Array:
+    """Zeros whose rows start on cache lines."""
+    memory = np.zeros(rows * columns + WIDTH)
+    skip = WIDTH - np.int64(memory.ctypes.data) // 8 % WIDTH
+    return memory[skip : skip + rows * columns].reshape(rows, columns)
+
+
 @kernel(reorder=True)
-def _tridiagonalise(work: Array, beside: Array) -> None:
-    """Householder reduction in place. Row i keeps the v of its reflection I - v v'."""
-    product = np.empty(len(work))
-    for size in range(len(work) - 1, 0, -1):
-        v, norm2 = work[size], 0.0
+def _tridiagonalise(work: Array, spare: Array, diagonal: Array, beside: Array) -> None:
+    """Householder reduction of the lower triangle. Row i then keeps the v of I - v v'.
+
+    One pass a step both applies the last reflection, as A - v p' - p v', and multiplies by the
+    next. The rows of `work` and of the 4 of `spare` are padded with zeros to whole lanes.
+    """
+    old_v, old_p, v, p = 0, 1, 2, 3
+    for size in range(len(diagonal) - 1, -1, -1):
+        row, norm2 = work[size], 0.0
+        first, second = spare[old_v, size], spare[old_p, size]
+        diagonal[size] = row[size] - 2 * first * second
         for j in range(size):
-            norm2 += v[j] * v[j]
-        norm = math.copysign(math.sqrt(norm2), v[size - 1])
+            row[j] -= first * spare[old_p, j] + second * spare[old_v, j]
+            norm2 += row[j] * row[j]
+        if size == 0:
+            return
+        norm = math.copysign(math.sqrt(norm2), row[size - 1])
         beside[size - 1] = -norm
-        scale = 1 / math.sqrt(norm2 + norm * v[size - 1]) if norm2 > 1e-100 else 0.0
-        v[size - 1] += norm
-        for j in range(size):
-            v[j] *= scale
+        scale = 1 / math.sqrt(norm2 + norm * row[size - 1]) if norm2 > 1e-100 else 0.0
+        row[size - 1] += norm
+        for j in range(spare.shape[1]):
+            spare[v, j] = row[j] = row[j] * scale if j < size else 0.0
+            spare[p, j] = 0.0
+        for i in range(size):
+            along_p, along_v = spread(-spare[old_v, i]), spread(-spare[old_p, i])
+            share, dot, corner = spread(spare[v, i]), spread(0.0), i // WIDTH * WIDTH
+            for j in range(0, corner + 1, WIDTH):
+                change = along_p * load(spare, old_p, j) + along_v * load(spare, old_v, j)
+                entries = load(work, i, j) + change
+                store(work, i, j, entries)
+                dot = dot + entries * load(spare, v, j)
+                if j < corner:  # a block on the diagonal is held whole
+                    store(spare, p, j, load(spare, p, j) + entries * share)
+            row[i] = total(dot)  # beside p, whose lanes a single store would stall
         half = 0.0
-        for i in range(size):
-            total = 0.0
-            for j in range(size):
-                total += work[i, j] * v[j]
-            product[i] = total
-            half += total * v[i] / 2
         for j in range(size):
-            product[j] -= half * v[j]
-        for i in range(size):
-            first, second = v[i], product[i]
-            for j in range(size):
-                work[i, j] -= first * product[j] + second * v[j]
+            spare[p, j] += row[j]
+            half += spare[p, j] * spare[v, j] / 2
+        for j in range(size):
+            spare[p, j] -= half * spare[v, j]
+            row[j] = spare[v, j]
+        old_v, old_p, v, p = v, p, old_v, old_p
 
 
-@kernel(reorder=True)
+@kernel()
 def _diagonalise(diagonal: Array, beside: Array, turns: Array) -> int:
     """Implicit QR steps. Logs each rotation as (row, cos, sin); -1 if the log fills up."""
     done, end = 0, len(diagonal) - 1
@@ -63,15 +88,18 @@ def _diagonalise(diagonal: Array, beside: Array, turns: Array) -> int:
         wilkinson = diagonal[end] - last2 / (gap + math.copysign(math.sqrt(gap**2 + last2), gap))
         x, bulge = diagonal[start] - wilkinson, beside[start]
         for i in range(start, end):
-            radius = math.sqrt(x * x + bulge * bulge)
-            cos, sin = (x / radius, bulge / radius) if radius > 1e-140 else (1.0, 0.0)
+            x = x if abs(x) + abs(bulge) > 1e-140 else 1e-130  # nothing is left to rotate
+            radius2 = x * x + bulge * bulge
+            # The next step waits only for this division, and not for the square root.
+            inverse, radius = 1 / radius2, math.sqrt(radius2)
+            cos, sin = x * inverse * radius, bulge * inverse * radius
             if i > start:
                 beside[i - 1] = radius
-            moved = sin * (diagonal[i + 1] - diagonal[i]) + 2 * cos * beside[i]
-            diagonal[i] += sin * moved
-            diagonal[i + 1] -= sin * moved
-            x = beside[i] = cos * moved - beside[i]
-            bulge = sin * beside[i + 1]
+            moved = (bulge * (diagonal[i + 1] - diagonal[i]) + 2 * x * beside[i]) * inverse
+            diagonal[i] += bulge * moved
+            diagonal[i + 1] -= bulge * moved
+            beside[i] = x * moved - beside[i]
+            x, bulge = beside[i], sin * beside[i + 1]
             beside[i + 1] *= cos
             turns[done, 0], turns[done, 1], turns[done, 2] = i, cos, sin
             done += 1
@@ -82,22 +110,21 @@ def _diagonalise(diagonal: Array, beside: Array, turns: Array) -> int:
 def _by_rotations(gram: Array, values: Array, vectors: Array) -> bool:
     """The symmetric QR algorithm, whose rotations are replayed on the wanted vectors alone.
 
-    O(n^3 + n^2 count), and up to size 200 or so a few times faster than LAPACK's drivers.
+    O(n^3 + n^2 count), and on small matrices twice as fast as LAPACK's drivers.
     """
     count, size = vectors.shape
     unit = 1e-300
     for i in range(size):
         unit = max(unit, gram[i, i])
-    work, diagonal, beside = np.empty((size, size)), np.empty(size), np.zeros(size)
+    wide, lanes = -(-size // WIDTH) * WIDTH, -(-count // WIDTH) * WIDTH
+    work, diagonal, beside = _aligned(size, wide), np.empty(size), np.zeros(size)
     for i in range(size):
         for j in range(size):
             work[i, j] = gram[i, j] / unit
-    _tridiagonalise(work, beside)
-    for i in range(size):
-        diagonal[i] = work[i, i]
+    _tridiagonalise(work, _aligned(4, wide), diagonal, beside)
     turns = np.empty((2 * size * size + 16, 3))
     done = _diagonalise(diagonal, beside, turns)
-    columns = np.zeros((size, -(-count // 16) * 16))  # whole vector registers
+    columns = _aligned(size, lanes)
     for rank in range(count):
         best = 0
         for i in range(size):
@@ -106,20 +133,17 @@ def _by_rotations(gram: Array, values: Array, vectors: Array) -> bool:
         diagonal[best] = -math.inf
     for turn in range(done - 1, -1, -1):
         row, cos, sin = int(turns[turn, 0]), turns[turn, 1], turns[turn, 2]
-        upper, lower = columns[row], columns[row + 1]
-        for j in range(len(upper)):
-            upper[j], lower[j] = cos * upper[j] - sin * lower[j], sin * upper[j] + cos * lower[j]
-    shares = np.empty(columns.shape[1])
-    for length in range(1, size):
-        shares[:] = 0.0
-        for i in range(length):
-            weight = work[length, i]
-            for j in range(len(shares)):
-                shares[j] += weight * columns[i, j]
-        for i in range(length):
-            weight = work[length, i]
-            for j in range(len(shares)):
-                columns[i, j] -= weight * shares[j]
+        for j in range(0, lanes, WIDTH):
+            upper, lower = load(columns, row, j), load(columns, row + 1, j)
+            store(columns, row, j, spread(cos) * upper + spread(-sin) * lower)
+            store(columns, row + 1, j, spread(sin) * upper + spread(cos) * lower)
+    for j in range(0, lanes, WIDTH):
+        for length in range(1, size):
+            shares = spread(0.0)
+            for i in range(length):
+                shares = shares + spread(work[length, i]) * load(columns, i, j)
+            for i in range(length):
+                store(columns, i, j, load(columns, i, j) + spread(-work[length, i]) * shares)
     for rank in range(count):
         for i in range(size):
             vectors[rank, i] = columns[i, rank]
@@ -136,7 +160,7 @@ def of_matrix(gram: Floats, count: int, needed: int) -> Pairs:
             basis, triangle = np.linalg.qr(np.tril(factor[:, :rank])[np.argsort(pivots)])
             values, vectors = _directly(triangle @ triangle.T, min(count, rank))
             return values * gram.trace(), vectors @ basis.T
-    if size > 9 * count + 400:
+    if size > 9 * count + 800:
         return of_operator(lambda rows: rows @ gram, size, count, needed)
     return _directly(gram, min(count, size))
 
@@ -145,7 +169,7 @@ def _directly(gram: Floats, count: int) -> Pairs:
     values: Floats
     vectors: Floats
     size = len(gram)
-    if size <= 200:
+    if size <= min(400 + 4 * count, 800):
         values, vectors = np.empty(count), np.empty((count, size))
         if _by_rotations(gram, values, vectors):
             return values, vectors
