@@ -3,6 +3,7 @@ import pytest
 from sample_fields import norm, waves
 
 import thinstream as ts
+from thinstream.compression import hosvd
 from thinstream.errors import InputError
 
 
@@ -124,3 +125,15 @@ def test_reading_refusing_and_resuming_change_nothing(stop, tmp_path):
     with pytest.raises(InputError, match="shape"):
         model.update(np.ones(3))
     np.testing.assert_array_equal(model.result().core, fed(tensor, 1e-2).result().core)
+
+
+@pytest.mark.parametrize("shape", [(900, 20, 20), (4, 400, 400)])
+@pytest.mark.parametrize("noise", [0, 0.002, 0.1])
+def test_long_modes_of_low_rank_fit_as_the_plain_algorithm_does(shape, noise, monkeypatch):
+    tensor = waves(shape, terms=30, noise=noise)
+    found = [ts.st_hosvd(tensor, 5e-3), ts.st_hosvd(tensor, ranks=(9, 9, 9))]
+    monkeypatch.setattr(hosvd, "_worth_sketching", lambda *_: 0)
+    assert found[0].core.shape == ts.st_hosvd(tensor, 5e-3).core.shape
+    assert relative_error(found[0], tensor) <= 5e-3
+    plain = relative_error(ts.st_hosvd(tensor, ranks=(9, 9, 9)), tensor)
+    assert relative_error(found[1], tensor) <= 1.005 * plain

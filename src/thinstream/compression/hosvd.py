@@ -7,25 +7,29 @@ import numpy as np
 import numpy.linalg as la
 
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
-from thinstream.algebra.products import mode_dot
 from thinstream.algebra.results import Tucker
+from thinstream.algebra.small import leading_signs, svd
+from thinstream.compression.bases import residual_vectors
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE, model_tolerance
 from thinstream.compression.buffer import as_real_array, flat_floats
 from thinstream.compression.moments import Moments, measure, power_of_two
-from thinstream.compression.passes import fibre_slabs, gram, like
+from thinstream.compression.passes import fibre_slabs, gram, like, project, sum_over_fibres
+from thinstream.compression.team import ALONE, Team
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
 
 _GRAM_NOISE = 2e-14  # of the energy: how far a sum of a Gram matrix's eigenvalues may be off
 _GRAM_FLOOR = 500 * _GRAM_NOISE  # a smaller tail is found by QR
+_SPARE = 8  # directions iterated on beyond those that are kept
 
 
 def st_hosvd(tensor: Array, tol: float | None = None, ranks: Sequence[int] | None = None) -> Tucker:
     """Decompose `tensor` so that `||X - M|| <= tol ||X||`, or to the given `ranks`.
 
     This is Algorithm 1 of the poster: each mode in turn may lose `tol ||X|| / sqrt(order)`. A mode
-    of length n costs about 3 n flops for each value that the earlier modes left. The result is on
-    the tensor's device, in float32 if the tensor is and `tol` is 1e-4 or more.
+    of length n costs about 3 n flops for each value that the earlier modes left, or 12 r if its
+    rank r is far below n. The result is on the tensor's device, in float32 if the tensor is and
+    `tol` is 1e-4 or more.
     """
     if (tol is None) == (ranks is None):
         raise InputError("give st_hosvd either tol or ranks")
@@ -53,7 +57,8 @@ def st_hosvd(tensor: Array, tol: float | None = None, ranks: Sequence[int] | Non
         else:
             core, factor = _truncate_to(core, mode, ranks[mode])
         factors.append(factor)
-    core = xp.astype(xp.astype(core, xp.float64) * scale, core.dtype)
+    if scale != 1 or not order:
+        core = xp.astype(xp.astype(core, xp.float64) * scale, core.dtype)
     return Tucker(core, [like(core, factor) for factor in factors])
 
 
@@ -75,56 +80,81 @@ def check_complete(moments: Moments, cells: int, name: str) -> None:
 
 
 def truncate(
-    tensor: Array, mode: int, allowed: float, energy: float
+    tensor: Array, mode: int, allowed: float, energy: float, team: Team = ALONE
 ) -> tuple[Array, Floats, float]:
     """Drop the trailing singular directions of `mode` whose squares sum to at most `allowed`.
 
     `energy` is at least the tensor's squared norm. Returns the core, the factor and the loss.
     """
     precise = allowed < _GRAM_FLOOR * energy
-    vectors, energies = _spectrum(tensor, mode, precise)
     doubt = 0.0 if precise else _GRAM_NOISE * energy
-    tails = np.r_[np.cumsum(energies[::-1])[::-1] + doubt, 0]
+    found = None if precise or team.comm is not None else _leading(tensor, mode, allowed - doubt)
+    vectors, energies, unseen = found or (*team.agreed(_spectrum(tensor, mode, precise, team)), 0)
+    tails = np.r_[np.cumsum(energies[::-1])[::-1] + doubt, 0] + unseen
     rank = min(max(1, np.count_nonzero(tails > allowed)), energies.size)
-    factor = vectors[:, :rank]
-    return mode_dot(tensor, like(tensor, factor.T), mode), factor, float(tails[rank])
+    factor = _signed(vectors[:, :rank])
+    return project(tensor, factor, mode, measured=False)[0], factor, float(tails[rank])
+
+
+def _worth_sketching(tensor: Array, mode: int) -> int:
+    """How many leading directions cost less to iterate on than the whole spectrum does to find."""
+    total = math.prod(tensor.shape)
+    side = min(tensor.shape[mode], total // max(tensor.shape[mode], 1))
+    return min(side // 12 + side**3 // max(total, 1), side // 4)
+
+
+def _leading(tensor: Array, mode: int, allowed: float) -> tuple[Floats, Floats, float] | None:
+    """A few directions that leave at most `allowed`, their energies, and what they do leave."""
+    count, most = 3 * _SPARE, _worth_sketching(tensor, mode)
+    if count > most:
+        return None
+    energy = float(sum_over_fibres(tensor, mode, lambda c: namespace(c).sum(c * c)))
+    while count <= most:
+        vectors, energies = residual_vectors(np.zeros((tensor.shape[mode], 0)), tensor, mode, count)
+        unseen = max(energy - energies.sum(), 0) + 2 * DOUBLE_NOISE * energy
+        excess = unseen + energies[-_SPARE // 2 :].sum() - allowed
+        if excess <= 0:
+            return vectors, np.maximum(energies, 0), unseen
+        count = max(2 * count, count + int(excess / max(energies[-1], excess / most)))
+    return None
 
 
 def _truncate_to(tensor: Array, mode: int, rank: int) -> tuple[Array, Floats]:
-    vectors, energies = _spectrum(tensor, mode, False)
+    size = tensor.shape[mode]
+    if (count := rank + _SPARE + rank // 8) <= _worth_sketching(tensor, mode):
+        vectors, energies = residual_vectors(np.zeros((size, 0)), tensor, mode, count)
+    else:
+        vectors, energies = _spectrum(tensor, mode, False)
     if energies.size and energies[:rank][-1] < _GRAM_FLOOR * energies[0]:
         vectors = _spectrum(tensor, mode, True)[0]
-    if vectors.shape[1] < min(rank, len(vectors)):  # fewer fibres than the rank: complete the basis
-        spare = np.eye(len(vectors), min(rank, len(vectors)) - vectors.shape[1])
-        vectors = la.qr(np.hstack([vectors, spare]))[0]
-    return mode_dot(tensor, like(tensor, vectors[:, :rank].T), mode), vectors[:, :rank]
+    if vectors.shape[1] < min(rank, size):  # fewer fibres than the rank: complete the basis
+        vectors = la.qr(np.hstack([vectors, np.eye(size, min(rank, size) - vectors.shape[1])]))[0]
+    factor = _signed(vectors[:, :rank])
+    return project(tensor, factor, mode, measured=False)[0], factor
 
 
-def _spectrum(tensor: Array, mode: int, precise: bool) -> tuple[Floats, Floats]:
+def _spectrum(tensor: Array, mode: int, precise: bool, team: Team = ALONE) -> tuple[Floats, Floats]:
     """The unfolding's left singular vectors and squared singular values, descending."""
-    size, total = tensor.shape[mode], math.prod(tensor.shape)
+    size, total = tensor.shape[mode], team.total(math.prod(tensor.shape))
     if total == 0:
         return np.zeros((size, 0)), np.zeros(0)
-    if size * size > total:  # the Gram matrix would be larger than the tensor
-        columns = np.hstack([to_host(slab) for slab in fibre_slabs(tensor, mode)])
-    elif precise:
-        xp, columns = namespace(tensor), np.zeros((size, 0))
-        for slab in fibre_slabs(tensor, mode):
-            top = slab.T if xp is np else to_host(xp.linalg.qr(slab.T)[1])
-            columns = np.asarray(la.qr(np.vstack([columns.T, top]), "r")).T
-    else:
-        energies, vectors = la.eigh(gram(tensor, mode))
-        return _signed(vectors[:, ::-1]), np.maximum(energies[::-1], 0)
-    try:
-        vectors, values, _ = la.svd(columns, full_matrices=False)
-    except la.LinAlgError:  # divide and conquer fails, rarely, where QR iteration does not
-        from scipy.linalg import svd
+    if size * size <= 2 * total and not precise:
+        energies, vectors = la.eigh(team.total(gram(tensor, mode)))
+        return vectors[:, ::-1], np.maximum(energies[::-1], 0)
+    xp, columns = namespace(tensor), np.zeros((size, 0))
+    for slab in fibre_slabs(tensor, mode):
+        on_device = xp is not np and slab.shape[1] > size
+        columns = _joined(columns, to_host(xp.linalg.qr(slab.T)[1].T if on_device else slab))
+    vectors, values, _ = svd(team.joined(columns, _joined))
+    return vectors, values**2
 
-        vectors, values, _ = svd(columns, full_matrices=False, lapack_driver="gesvd")
-    return _signed(vectors), values**2
+
+def _joined(left: Floats, right: Floats) -> Floats:
+    """A matrix, at most square, with the left singular vectors and values of `[left, right]`."""
+    columns = np.hstack([left, right])
+    return columns if columns.shape[1] <= len(columns) else np.asarray(la.qr(columns.T, "r")).T
 
 
 def _signed(vectors: Floats) -> Floats:
-    """Each column with its largest entry positive, so that signs do not depend on LAPACK."""
-    largest = np.abs(vectors).argmax(axis=0)
-    return vectors * np.sign(vectors[largest, np.arange(vectors.shape[1])])
+    """So that signs do not depend on LAPACK."""
+    return vectors * leading_signs(vectors)

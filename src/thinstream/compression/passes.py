@@ -91,9 +91,23 @@ def fibre_slabs(tensor: Array, mode: int) -> Iterator[Array]:
         yield xp.astype(unfold(cube[index], 1), xp.float64, copy=False)
 
 
+def sum_over_fibres(tensor: Array, mode: int, job: Callable[[Array], Array]) -> Floats:
+    """The sum of `job` over the `fibre_slabs`, on the host."""
+    xp, cube = namespace(tensor), _as_three_way(tensor, mode)
+    slabs = list(_slabs(cube)) or [(slice(None),) * 3]
+
+    def one(run: slice) -> Floats:
+        total = 0
+        for index in slabs[run]:
+            total = total + job(xp.astype(unfold(cube[index], 1), xp.float64, copy=False))
+        return to_host(xp.asarray(total))
+
+    return sum(each(tensor, one, threads.spans(len(slabs), 2)))  # type: ignore[return-value]
+
+
 def gram(tensor: Array, mode: int) -> Floats:
     """The Gram matrix of the unfolding along `mode`."""
-    return to_host(sum(columns @ columns.T for columns in fibre_slabs(tensor, mode)))
+    return sum_over_fibres(tensor, mode, lambda columns: columns @ columns.T)
 
 
 def sample_fibres(tensor: Array, mode: int, count: int) -> Array:

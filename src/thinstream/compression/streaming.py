@@ -1,11 +1,12 @@
 """A Tucker decomposition that follows a stream of dense snapshots to a tolerance."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from thinstream.algebra.arrays import Array, Floats, namespace, to_host
+from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
 from thinstream.algebra.results import Tucker
 from thinstream.compression.bases import absorb
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE, model_tolerance
@@ -13,6 +14,7 @@ from thinstream.compression.buffer import as_real_array, flat_floats, moved
 from thinstream.compression.hosvd import check_complete, finite_moments, truncate
 from thinstream.compression.moments import Moments, measure, power_of_two
 from thinstream.compression.passes import empty, like, stack_padded
+from thinstream.compression.team import ALONE, Block, Team, locate
 from thinstream.errors import InputError
 from thinstream.settings import byte_count
 
@@ -29,12 +31,12 @@ class _Absorbed(NamedTuple):
     The core and the squared errors are in units of `scale`.
     """
 
-    bases: list[Floats | None]  # time comes first, and has none
+    bases: list[Floats | None]  # time comes first and has none, nor has an axis that is split
     core: Array
     # Update b replaced the time factor A by blockdiag(A, I) @ turns[b]. Multiplying these out only
     # when the model is read keeps the cost of a block independent of the stream's length.
     turns: list[Floats]
-    scale: float
+    scale: float  # 0 while all is zero
     lost_in_space: float
     lost_in_time: float
 
@@ -45,21 +47,38 @@ class StreamingHOSVD:
     Ranks grow as the tolerance demands. `init` is a tensor of first snapshots, time last, to be
     decomposed as one batch. Snapshots wait in a block of at most `memory` bytes, and the working
     core is truncated harder once it passes that size too. Both stay on the snapshots' device.
+
+    With an mpi4py `comm`, each rank gives only its own block of the grid. Blocks follow one another
+    in rank order along `split_axis`, or each starts at its `offset`. Every rank must then make the
+    same calls, reading included, and gets the same whole result.
     """
 
     def __init__(
-        self, tol: float = 1e-2, init: Array | None = None, memory: int | str = "256MB"
+        self,
+        tol: float = 1e-2,
+        init: Array | None = None,
+        memory: int | str = "256MB",
+        *,
+        comm: Any = None,
+        split_axis: int = 0,
+        offset: Sequence[int] | None = None,
     ) -> None:
-        self.tol, self.memory = model_tolerance(tol), byte_count("memory", memory)
-        self._shape: tuple[int, ...] | None = None
-        self._float32 = self.tol >= 1e-4  # until a snapshot of another type arrives
-        self._moments, self._steps = Moments(), 0
+        self._team, self._placing = Team(comm), (split_axis, offset)
+        self._shape: tuple[int, ...] | None = None  # of this rank's snapshots
+        self._place = Block((), ())
+        self._moments, self._steps = Moments(), 0  # of this rank's snapshots too
         self._absorbed: _Absorbed | None = None
         self._block: Array = None  # waiting snapshots, a row each, in units of `self._scales`
         self._scales: list[float] = []
         self._read: tuple[Tucker, float] | None = None
-        if init is not None:
-            self._start_from(as_real_array(init, "init"))
+        with self._team.guarded():
+            self.tol, self.memory = model_tolerance(tol), byte_count("memory", memory)
+            self._float32 = self.tol >= 1e-4  # until a snapshot of another type arrives
+            mine = {(self.tol, self.memory, getattr(init, "shape", ())[-1:])}
+            if len(self._team.joined(mine, set.union)) > 1:
+                raise InputError("the ranks differ in tol, memory or the length of init")
+            if init is not None:
+                self._start_from(as_real_array(init, "init"))
 
     def __len__(self) -> int:
         return self._steps
@@ -67,7 +86,7 @@ class StreamingHOSVD:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of all the snapshots together, time last."""
-        return (*(self._shape or ()), self._steps)
+        return (*self._place.grid, self._steps)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -80,31 +99,32 @@ class StreamingHOSVD:
 
     def update(self, snapshot: Array) -> None:
         """Add the next snapshot, which is copied. One that is refused changes nothing."""
-        snapshot = as_real_array(snapshot)
-        shape = tuple(snapshot.shape)
-        if self._shape not in (None, shape):
-            raise InputError(f"the snapshot has shape {shape}, not {self._shape}")
-        if not math.prod(shape):
-            raise InputError(f"the snapshot has no cells: its shape is {shape}")
-        values = flat_floats(snapshot)
-        if self._shape is None:
-            self._block = self._new_block(values)
-        elif self._scales:
-            values = moved(values, self._block)
-        elif type(values) is not type(self._block) or values.device != self._block.device:
-            self._block = self._new_block(values)
-        if len(self._scales) == self._block.shape[0]:
-            self._absorbed, self._scales = self._with_block(), []
+        with self._team.guarded():
+            snapshot = as_real_array(snapshot)
+            shape, values = tuple(snapshot.shape), flat_floats(snapshot)
+            if self._shape not in (None, shape):
+                raise InputError(f"the snapshot has shape {shape}, not {self._shape}")
+            place = self._place if self._steps else self._locate(shape, "the snapshot")
+            if not self._steps:
+                self._block = self._new_block(values, self._length(values.shape[0]))
+            values = moved(values, self._block) if self._scales else values
+            if type(values) is not type(self._block) or values.device != self._block.device:
+                self._block = self._new_block(values, self._block.shape[0])
+            if len(self._scales) == self._block.shape[0]:
+                with self._team.guarded():
+                    absorbed = self._with_block(self._whole())
+                self._absorbed, self._scales = absorbed, []
 
-        xp, row = namespace(values), self._block[len(self._scales), :]
-        own = measure(values, 0.0, row if row.dtype == xp.float32 else None)
-        moments = self._moments.join(own)
-        check_complete(moments, self._moments.cells + math.prod(shape), "the snapshot")
-        scale = _scale(own)
-        if scale != 1 or row.dtype != xp.float32:
-            doubles = xp.astype(values, xp.float64, copy=False)
-            row[...] = xp.astype(doubles if scale == 1 else doubles / scale, row.dtype, copy=False)
+            xp, row = namespace(values), self._block[len(self._scales), :]
+            own = measure(values, 0.0, row if row.dtype == xp.float32 else None)
+            moments = self._moments.join(own)
+            check_complete(moments, self._moments.cells + math.prod(shape), "the snapshot")
+            scale = _scale(own)
+            if scale != 1 or row.dtype != xp.float32:
+                exact = xp.astype(values, xp.float64, copy=False)
+                row[...] = xp.astype(exact if scale == 1 else exact / scale, row.dtype, copy=False)
         self._scales.append(scale if own.rms() else 0.0)
+        self._place = place
         self._accept(shape, moments, 1, values)
 
     def result(self) -> Tucker:
@@ -123,90 +143,123 @@ class StreamingHOSVD:
         """Whether blocks are projected in float32."""
         return self.tol >= 1e-3
 
-    def _new_block(self, values: Array) -> Array:
-        xp, cells = namespace(values), values.shape[0]
+    def _locate(self, shape: tuple[int, ...], name: str) -> Block:
+        place = locate(self._team, shape, *self._placing)
+        if not math.prod(place.grid):
+            raise InputError(f"{name} has no cells: its shape is {place.grid}")
+        return place
+
+    def _length(self, cells: int) -> int:
+        """How many snapshots wait in a block, on every rank."""
+        cells = self._team.joined(cells, max)
         fitting = self.memory // (cells * (4 if self._single else 8))
-        rows = max(1, min(fitting, max(_BLOCK, min(_SMALL_BLOCK // cells, 1024))))
-        return empty(values, (rows, cells), xp.float32 if self._single else xp.float64)
+        return max(1, min(fitting, max(_BLOCK, min(_SMALL_BLOCK // cells, 1024))))
+
+    def _new_block(self, values: Array, length: int) -> Array:
+        xp = namespace(values)
+        return empty(values, (length, values.shape[0]), xp.float32 if self._single else xp.float64)
+
+    def _whole(self) -> Moments:
+        """Of all the ranks' snapshots."""
+        return self._team.joined(self._moments, Moments.join)
 
     def _start_from(self, tensor: Array) -> None:
-        if not tensor.ndim or not math.prod(tensor.shape[:-1]):
-            raise InputError(f"init must be snapshots with time last, not of shape {tensor.shape}")
+        if not tensor.ndim:
+            raise InputError("init must be snapshots with time last, not a single number")
+        xp, shape = namespace(tensor), tuple(tensor.shape[:-1])
+        place, cells = self._locate(shape, "a snapshot of init"), math.prod(shape)
         if not tensor.shape[-1]:
             return
-        xp, shape = namespace(tensor), tuple(tensor.shape[:-1])
-        values = flat_floats(xp.moveaxis(tensor, -1, 0))
+        self._place, values = place, flat_floats(xp.moveaxis(tensor, -1, 0))
         self._accept(shape, finite_moments(values, "init"), tensor.shape[-1], values)
-        self._block = self._new_block(values[: math.prod(shape)])
-        if (scale := _scale(self._moments)) != 1:
+        self._block = self._new_block(values[:cells], self._length(cells))
+        if (scale := _scale(whole := self._whole())) != 1:
             values = xp.astype(values, xp.float64) / scale
         values = xp.astype(values, self._block.dtype, copy=False)
-        self._absorbed = self._absorb(xp.reshape(values, (self._steps, *shape)), scale)
+        self._absorbed = self._absorb(xp.reshape(values, (self._steps, *shape)), whole)
 
-    def _with_block(self) -> _Absorbed:
+    def _with_block(self, whole: Moments) -> _Absorbed:
         """The decomposition with the waiting snapshots in it."""
-        count, scale = len(self._scales), _scale(self._moments)
+        count, scale = len(self._scales), _scale(whole)
         if self._absorbed and not count:
             return self._absorbed
         rows = self._block[:count, :]
         if any(own not in (0, scale) for own in self._scales):
             rows = rows * like(rows, np.array(self._scales)[:, np.newaxis] / scale)
-        return self._absorb(namespace(rows).reshape(rows, (count, *self.shape[:-1])), scale)
+        return self._absorb(namespace(rows).reshape(rows, (count, *(self._shape or ()))), whole)
 
-    def _energy(self, scale: float) -> float:
-        return (self._moments.rms() / scale) ** 2 * self._moments.cells
-
-    def _absorb(self, block: Array, scale: float) -> _Absorbed:
+    def _absorb(self, block: Array, whole: Moments) -> _Absorbed:
         """Project `block` on the growing spatial bases, then update the SVD of the time mode."""
-        xp, before = namespace(block), self._absorbed
+        xp, team, before, scale = namespace(block), self._team, self._absorbed, _scale(whole)
         if before is None:
-            bases = [None, *(np.zeros((size, 0)) for size in block.shape[1:])]
-            before = _Absorbed(bases, empty(block, (0,) * block.ndim, xp.float64), [], scale, 0, 0)
-        ratio = before.scale / scale if math.prod(before.core.shape) else 0.0
+            sizes, split = enumerate(block.shape[1:]), self._place.split
+            bases = [None, *(None if k in split else np.zeros((n, 0)) for k, n in sizes)]
+            before = _Absorbed(bases, empty(block, (0,) * block.ndim, xp.float64), [], 0, 0, 0)
+        ratio, energy = before.scale / scale, _energy(whole, scale)
         in_space, in_time = before.lost_in_space * ratio**2, before.lost_in_time * ratio**2
-        energy = self._energy(scale)
 
         allowed = (_SPACE_SHARE * self.tol) ** 2 * energy - in_space
-        bases, small, lost_in_space = absorb(before.bases, block, allowed)
+        bases, small, lost_in_space = absorb(before.bases, block, allowed, team)
         core = moved(before.core, block)
         core = stack_padded([core if ratio == 1 else core * ratio, xp.astype(small, xp.float64)])
         in_space, turns = in_space + lost_in_space, before.turns
-        crowded = 8 * math.prod(core.shape) > self.memory
+        crowded = 8 * team.joined(math.prod(core.shape), max) > self.memory
         # An update costs the square of the rank, so at high ranks it waits for more rows.
         if not turns or core.shape[0] > 1.25 * turns[-1].shape[1]:
             allowed = ((_CROWDED_TIME_SHARE if crowded else _TIME_SHARE) * self.tol) ** 2 * energy
-            core, turn, lost = truncate(core, 0, max(allowed - in_time, 0) / 2, energy)
+            core, turn, lost = truncate(core, 0, max(allowed - in_time, 0) / 2, energy, team)
             turns, in_time = [*turns, np.ascontiguousarray(turn)], in_time + lost
-        return _Absorbed(bases, core, turns, scale, in_space, in_time)
+        return _Absorbed(bases, core, turns, scale if energy else 0.0, in_space, in_time)
 
     def _finished(self) -> tuple[Tucker, float]:
-        """Rotate the working core to its HOSVD, and spend the rest of the tolerance on ranks."""
-        if self._read:
-            return self._read
         if not self._steps:
             return Tucker(np.zeros(0), [np.zeros((0, 0))]), 0.0
-        bases, core, turns, scale, in_space, lost = self._with_block()
-        xp, energy = namespace(core), self._energy(scale)
+        if self._read is None:
+            with self._team.guarded():
+                read = self._finish()
+            self._read = read
+        return self._read
+
+    def _finish(self) -> tuple[Tucker, float]:
+        """Rotate the working core to its HOSVD, and spend the rest of the tolerance on ranks."""
+        team, whole = self._team, self._whole()
+        bases, core, turns, scale, in_space, lost = self._with_block(whole)
+        xp, energy = namespace(core), _energy(whole, scale or 1)
+        float32 = team.joined(self._float32, min)
         noise = DOUBLE_NOISE * len(turns) ** 0.25  # each rotation of the core rounds it again
-        noise += SINGLE_NOISE if self._single or self._float32 else 0
+        noise += SINGLE_NOISE if self._single or float32 else 0
         # What was lost in space is not orthogonal to the rest, so the norms add.
         outside = math.sqrt(in_space) + noise * math.sqrt(energy)
         allowed = (self.tol * math.sqrt(energy) - outside) ** 2
-        factors, left = [], core.ndim
-        for mode in [*range(1, core.ndim), 0]:
-            fair = max(allowed - lost, 0) / left
-            core, rotation, loss = truncate(core, mode, fair, energy)
-            basis = bases[mode]
-            factors.append(_time_factor(turns, rotation) if basis is None else basis @ rotation)
-            lost, left = lost + loss, left - 1
+        split = [axis + 1 for axis in self._place.split]
+        factors: dict[int, Floats] = {}
+        for mode in [*(k for k in range(1, core.ndim) if k not in split), 0, *split]:
+            if mode in split[:1]:  # the core is as small as it gets while it is spread
+                core, team = self._gathered(core), ALONE
+            fair = max(allowed - lost, 0) / (core.ndim - len(factors))
+            core, factor, loss = truncate(core, mode, fair, energy, team)
+            basis, lost = bases[mode], lost + loss
+            factors[mode] = factor if basis is None else basis @ factor
+        ordered = [*(factors[k] for k in range(1, core.ndim)), _time_factor(turns, factors[0])]
         core = xp.moveaxis(core, 0, -1) * scale
-        if self._float32 and 1e-30 < self._moments.rms() < 1e30 / math.sqrt(self._moments.cells):
+        if float32 and 1e-30 < whole.rms() < 1e30 / math.sqrt(whole.cells):
             core = xp.astype(core, xp.float32)
         error = (outside + math.sqrt(lost)) / math.sqrt(energy) if energy else 0.0
-        self._read = Tucker(core, [like(core, factor) for factor in factors]), error
-        return self._read
+        return Tucker(core, [like(core, factor) for factor in ordered]), error
+
+    def _gathered(self, core: Array) -> Array:
+        """The whole core, from each rank's part of the split axes."""
+        grid, offset, split = self._place
+        shape, index = list(core.shape), [slice(None)] * core.ndim
+        for k in split:
+            shape[k + 1], index[k + 1] = grid[k], slice(offset[k], offset[k] + core.shape[k + 1])
+        padded = np.zeros(shape)
+        padded[tuple(index)] = to_host(core)
+        return beside(core, self._team.total(padded))
 
     def to_state(self) -> dict[str, Any]:
+        if self._place.split:
+            raise InputError("a model that is split over ranks cannot be saved; keep its result()")
         absorbed = self._absorbed and self._absorbed._replace(core=to_host(self._absorbed.core))
         return {
             "tol": self.tol,
@@ -225,10 +278,12 @@ class StreamingHOSVD:
         model = cls(state["tol"], memory=state["memory"])
         if state["steps"]:
             model._shape, model._steps = tuple(state["shape"]), state["steps"]
+            model._place = locate(ALONE, model._shape, 0, None)
             model._float32, model._moments = state["float32"], Moments(*state["moments"])
             model._absorbed = state["absorbed"] and _Absorbed(**state["absorbed"])
             model._scales = list(state["scales"])
-            model._block = model._new_block(np.empty(state["waiting"].shape[1]))
+            cells = state["waiting"].shape[1]
+            model._block = model._new_block(np.empty(cells), model._length(cells))
             model._block[: len(model._scales)] = state["waiting"]
         return model
 
@@ -237,6 +292,10 @@ def _scale(moments: Moments) -> float:
     """The unit in which these values can be squared and summed in float32."""
     size = moments.rms()
     return 1.0 if not size or 1e-9 < size < 1e9 else power_of_two(size)
+
+
+def _energy(moments: Moments, scale: float) -> float:
+    return (moments.rms() / scale) ** 2 * moments.cells
 
 
 def _time_factor(turns: list[Floats], rotation: Floats) -> Floats:
