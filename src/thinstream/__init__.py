@@ -5,11 +5,15 @@ from typing import Any
 
 # Names load on first use, so that a program pays only for the model it runs.
 _EXPORTS = {
-    "algebra": ["CP", "Events", "Outer", "Tucker"],
+    "algebra": ["CP", "Events", "Outer", "SVD", "Tucker"],
     "compression": ["StreamingHOSVD", "st_hosvd"],
     "errors": ["ArchiveError", "InputError"],
     "gcp": ["Adam", "Loss", "StreamingCP", "cp_als", "static_gcp"],
+    "integrations.shards": ["fit_shards"],
+    "integrations.toolboxes": ["as_svd", "from_pyttb", "from_tensorly", "to_pyttb", "to_tensorly"],
+    "merging": ["merge"],
     "persistence": ["load", "save"],
+    "report": ["figures", "write_report"],
     "runs": ["Compressor", "Run", "open"],
     "streams": ["Stream"],
     "threads": ["set_threads"],

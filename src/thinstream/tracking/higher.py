@@ -8,6 +8,7 @@ from thinstream.algebra import small
 from thinstream.algebra.arrays import Array, Floats, Integers, beside, namespace, to_host
 from thinstream.algebra.products import khatri_rao, mode_dot, unfold
 from thinstream.tracking import tall
+from thinstream.tracking.concentration import concentrate
 from thinstream.tracking.dense import pad
 from thinstream.tracking.unfolding import Contractible, Unfolding
 
@@ -15,15 +16,16 @@ PROBES = 2
 
 
 def sweep(
-    data: Contractible, start: Any, live: Integers, ranks: Any, energy: Array, seed: int
+    data: Contractible, start: Any, live: Integers, ranks: Any, probing: bool, seed: int
 ) -> tuple[list[Array], Floats]:
     """New bases and their core, with one power step from the old basis in place of each SVD.
 
     A pattern that is new in every mode shows in no mode's unfolding. So a probe starts as noise
     in the later modes and as a badly fitted slice in the first, and each mode in turn continues
-    it with the fibre that the others' probes select: a round of rank-one ALS on the residual.
+    it with the fibre that the others' probes select: a round of rank-one ALS on the residual. The
+    modes take turns to be first.
     """
-    bases, order, probing = list(start), len(start), energy.shape[0] > 0
+    bases, order = list(start), len(start)
     xp, widths = namespace(bases[0]), [basis.shape[1] for basis in bases]
     kept = [min(count, width - PROBES) for count, width in zip(live, widths, strict=True)]
     picks: list[Any] = [None] * order  # each probe's coordinates, less the kept columns
@@ -34,28 +36,28 @@ def sweep(
         picks[mode] = to_host(bases[mode].T @ probes)
         picks[mode][: min(kept[mode], live[mode] - 1)] *= 1e-3  # all there is, if the mode is full
 
-    for mode in range(1, order if probing else 0):
+    first, *later = sequence = np.roll(range(order), seed).tolist()
+    for mode in later if probing else ():
         block = xp.asarray(bases[mode], copy=True)
         for column in range(1, PROBES + 1):
             block[:, -column] = tall.noise(block, seed + order * column + mode)
         install(mode, block)
-    for mode in range(order):
+    for mode in sequence:
         unfolding = Unfolding(data, mode, bases)
         rows, known = tall.orthonormalise(unfolding.transposed_times(bases[mode]))
         for column in range(known, widths[mode]):  # faint, so as not to hide the residual
             rows[:, column] = 1e-6 * tall.noise(rows, seed + column)
-        if probing and mode:
+        if probing and mode != first:
             fibres = khatri_rao([pick for axis, pick in enumerate(picks) if axis != mode])
             rows[:, -PROBES:] = beside(rows, fibres)
         block = unfolding.times(rows)
-        if probing and not mode:
-            block = tall.probe(block, energy, widths[0] - PROBES, seed)
+        if probing and mode == first:
+            block = tall.probe(block, data.energies(mode), widths[mode] - PROBES, seed)
         install(mode, block)
-    core = to_host(unfolding.transposed_times(bases[-1])).reshape(widths)
-    rotations, core = _concentrate(leading(core, live), ranks)
-    triples = zip(bases, rotations, widths, strict=True)
-    bases = [tall.times(b, np.ascontiguousarray(pad(turn, (w, w)))) for b, turn, w in triples]
-    return bases, pad(core, tuple(widths))
+    core = to_host(unfolding.transposed_times(bases[mode]))
+    core = np.moveaxis(core.reshape(*np.delete(widths, mode), -1), -1, mode)
+    rotations, core = concentrate(np.ascontiguousarray(core), live, ranks, data.norm2)
+    return list(map(tall.times, bases, rotations)), core
 
 
 def leading(core: Floats, ranks: Any) -> Floats:
@@ -81,17 +83,3 @@ def diagonalise(core: Floats) -> tuple[list[Floats], Floats]:
 def _directions(matrix: Floats) -> Floats:
     left = small.svd(matrix, full_matrices=matrix.shape[0] > matrix.shape[1])[0]
     return left * small.leading_signs(left)
-
-
-def _concentrate(core: Floats, ranks: tuple[int, ...]) -> tuple[list[Floats], Floats]:
-    """Rotations that gather as much of `core` as they can in its leading `ranks`."""
-    rotations, rotated = diagonalise(core)
-    # A truncated HOSVD is not the best Tucker model, so continue with HOOI from the better start.
-    if np.linalg.norm(leading(core, ranks)) > np.linalg.norm(leading(rotated, ranks)):
-        rotations, rotated = [np.eye(size) for size in core.shape], core
-    for _ in range(2):
-        for mode in range(core.ndim):
-            slab = leading(rotated, (*ranks[:mode], core.shape[mode], *ranks[mode + 1 :]))
-            turn = _directions(unfold(slab, mode))
-            rotations[mode], rotated = rotations[mode] @ turn, mode_dot(rotated, turn.T, mode)
-    return rotations, rotated

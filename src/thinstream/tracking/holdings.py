@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinstream.algebra import CP
+from thinstream.algebra import CP, Tucker
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.errors import InputError
 from thinstream.tracking import kernels
@@ -14,6 +14,7 @@ from thinstream.tracking import layout as at
 from thinstream.tracking.cells import MAX_CELLS, Cells
 from thinstream.tracking.dense import DensePart, pad
 from thinstream.tracking.operand import Operand
+from thinstream.tracking.sketch import Sketch
 
 _FADED = 0.01  # cells that together hold this share of the error may be dropped under decay
 _FEWEST_PRUNED = 1024
@@ -35,7 +36,24 @@ class Holdings:
         self.dense_slots: list[Integers] = [np.empty(0, np.int64)] * order
         self.terms: list[list[Floats]] = []  # low-rank updates not yet in `dense`
         self.lost = 0.0  # summed norms of all that was dropped
+        self.truncated2 = 0.0  # summed squares of what was cut from the dense part
+        self._sketch: Sketch | None = None
         self.moved_from: list[Integers] | None = None
+
+    @property
+    def sketch(self) -> Sketch:
+        """Of the cells that were dropped."""
+        if self._sketch is None:
+            self._sketch = Sketch()
+        return self._sketch
+
+    def estimates(self, model: Tucker, ids: list[Integers]) -> tuple[float, float]:
+        """What the dropped data adds to the squared norms of A and of its distance from `model`."""
+        cells = Sketch().add_cells(np.column_stack(self.cells.coords()), self.cells.values)
+        dropped2 = self.sketch.norm() ** 2 + self.truncated2
+        overlap = 2 * self.sketch.inner(cells)
+        residual = cells.add(Sketch().add_factored(model, ids), -1)
+        return dropped2 + overlap, dropped2 + 2 * self.sketch.inner(residual)
 
     def admit(self, shape: tuple[int, ...]) -> None:
         """Give slots to the ids of a dense update."""
@@ -72,7 +90,7 @@ class Holdings:
         if part.nbytes <= self._dense_budget / 2 and all(f is not None for f in part.factors):
             return part
         kept, lost = part.truncated(int(self._dense_budget / 2))
-        self.lost += lost
+        self.lost, self.truncated2 = self.lost + lost, self.truncated2 + lost * lost
         self.tally["dense_inside"] = math.inf
         return kept
 
@@ -80,7 +98,9 @@ class Holdings:
         self.cells.weights[:, : len(self.cells)] *= factor
         self.dense = self.dense.scaled(factor)
         self.terms = [[first * factor, *rest] for first, *rest in self.terms]
-        self.lost *= factor
+        self.lost, self.truncated2 = self.lost * factor, self.truncated2 * factor * factor
+        if self._sketch is not None:
+            self._sketch.scale(factor)
 
     def clear(self) -> None:
         """Set everything to zero, and keep the slots."""
@@ -137,7 +157,10 @@ class Holdings:
         self.modes[:, at.FITTED], self.tally["dense_inside"] = 0, math.inf
 
     def _drop(self, doomed: NDArray[np.bool_]) -> None:
-        self.lost += float(np.linalg.norm(self.cells.values[doomed]))
+        values = self.cells.values[doomed]
+        if size := float(np.linalg.norm(values)):
+            self.lost += size
+            self.sketch.add_cells(np.column_stack(self.cells.coords())[doomed], values)
         self.keep(~doomed)
 
     def shrink(self) -> None:
@@ -172,6 +195,8 @@ class Holdings:
             "dense_slots": self.dense_slots,
             "terms": self.terms,
             "lost": self.lost,
+            "truncated2": self.truncated2,
+            "sketch": self._sketch and self._sketch.counters,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -189,4 +214,5 @@ class Holdings:
             raise ValueError("an id is repeated")
         self.dense = DensePart(state["dense_core"], list(state["dense_factors"]))
         self.dense_slots, self.terms = list(state["dense_slots"]), list(state["terms"])
-        self.lost = float(state["lost"])
+        self.lost, self.truncated2 = float(state["lost"]), float(state["truncated2"])
+        self._sketch = None if state["sketch"] is None else Sketch(state["sketch"])

@@ -164,6 +164,11 @@ class Retained:
         if (lost := data.lost * unit) > 0:
             factor = self._factor(lost, now)
             self.data.lost += lost * factor
+            self.data.truncated2 += data.truncated2 * (unit * factor) ** 2
+            if all(new is None for new in ids):
+                self.data.sketch.add(data.sketch, unit * factor)
+            else:  # a sketch cannot be renumbered
+                self.data.truncated2 += (data.sketch.norm() * unit * factor) ** 2
         pairs = zip(ids, other.shape, strict=True)
         self.extend(
             tuple(n if new is None else new[:n].max(initial=-1) + 1 for new, n in pairs), now
@@ -246,7 +251,8 @@ class Retained:
         tally, moved, captured = self.tally, self.fit.cores[at.DELTA], self._captured()
         outside2 = tally["moved2"] - moved.dot(moved) + tally["dense_outside"] ** 2
         if not tally["has_dense"]:
-            error2 = tally["error2"] + tally["growth2"] - tally["gained2"]
+            # The stale error can be far above what the refresh will leave, so the last one counts.
+            error2 = tally["error2"] + min(tally["growth2"] - tally["gained2"], 0.0)
             fading = self.evicts and self.half_life is not None
             self.data.prune(max(error2, 1e-12 * captured) if fading else 0.0)
         self._refresh(captured, outside2)
@@ -273,7 +279,7 @@ class Retained:
         if holdings.over():
             holdings.shrink()
         bases, holdings.moved_from = fit.follow(holdings.moved_from), None
-        goal, seed = (captured, float(outside2), tolerance), int(self.tally["refreshes"])
+        goal, seed = (captured, float(outside2), tolerance), 11 * int(self.tally["refreshes"])
         norm2 = gross2 = 0.0
         if self._narrow and not dense and len(cells) < _LARGE:
             core, norm2 = subspace.refit_cells(
@@ -340,9 +346,12 @@ class Retained:
         )  # one for each reader
         return _entries()[1](coords, out, work, self._state, self.modes, ids, fit.rows, fit.cores)
 
+    def _stored_model(self) -> tuple[Tucker, list[Integers]]:
+        model, numbers = self.fit.model(), self.data.cells.numbers()
+        return model, [ids[: len(f)] for ids, f in zip(numbers, model.factors, strict=True)]
+
     def model(self) -> tuple[Tucker, list[Integers]]:
-        core, factors = self.fit.model()
-        ids = [ids[: len(f)] for ids, f in zip(self.data.cells.numbers(), factors, strict=True)]
+        (core, factors), ids = self._stored_model()
         return Tucker(core * self.unit, factors), ids
 
     def _norms(self) -> tuple[float, float]:
@@ -367,7 +376,10 @@ class Retained:
         return math.inf if lost else 0.0
 
     def error_estimate(self) -> float:
-        return self.error()
+        (norm, error), (model, ids) = self._norms(), self._stored_model()
+        more_norm2, more_error2 = self.data.estimates(model, ids)
+        norm2, error2 = norm * norm + more_norm2, max(error * error + more_error2, 0.0)
+        return math.sqrt(error2 / norm2) if norm2 > 0 else 0.0
 
     # Saving
 

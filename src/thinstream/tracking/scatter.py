@@ -30,35 +30,47 @@ def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: A
             add_scaled(out, to + lane, values[cell], basis, start + lane)
 
 
-@kernel()
+@kernel(allocates=False)
 def scatter_tensor(
-    out: Array, share: Any, places: Array, values: Array, mode: int, others: Array, rows: Array
+    out: Array,
+    weights: Array,
+    share: Any,
+    places: Array,
+    values: Array,
+    mode: int,
+    others: Array,
+    rows: Array,
 ) -> None:
     """Add each cell's value, times the Kronecker product of its other rows, to its row of `out`.
 
     `share` is the first slot that `out` has, and which of how many interleaved sets of rows to fill.
-    `others` and `rows` come from `flatten`.
+    `others` and `rows` come from `flatten`, and `weights` is a row of scratch.
     """
-    (first, part, parts), length, width = share, out.shape[1], others[-1, 2]
-    weights, flat = np.empty((1, length // width + WIDTH)), rows.reshape(1, -1)
+    first, part, parts = share
+    one, one_at, one_width = others[0, 0], others[0, 1], others[0, 2]
+    last, last_at, width = others[-1, 0], others[-1, 1], others[-1, 2]
     for cell in range(len(places)):
-        row = places[cell, mode] - first
-        if not 0 <= row < len(out) or np.uint32(row) % np.uint32(parts) != part:
+        row = np.uint64(places[cell, mode] - first)
+        if row >= np.uint64(len(out)) or (parts > 1 and np.uint32(row) % np.uint32(parts) != part):
             continue
-        weights[0, 0], count = values[cell], 1
-        for other in range(len(others) - 1):
+        source, start, count = rows, one_at + places[cell, one] * one_width, one_width
+        for other in range(1, len(others) - 1):
             size = others[other, 2]
-            start = others[other, 1] + places[cell, others[other, 0]] * size
+            at = others[other, 1] + places[cell, others[other, 0]] * size
             for index in range(count - 1, -1, -1):
-                weight = spread(weights[0, index])
+                weight = spread(source[0, start + index])
                 for lane in range(0, size, WIDTH):
-                    store(weights, 0, index * size + lane, weight * load(flat, 0, start + lane))
-            count *= size
-        start = others[-1, 1] + places[cell, others[-1, 0]] * width
+                    store(weights, 0, index * size + lane, weight * load(rows, 0, at + lane))
+            source, start, count = weights, 0, count * size
         for lane in range(0, width, WIDTH):
-            to = row * length + lane
-            for fibre in range(count):
-                add_scaled(out, to + fibre * width, weights[0, fibre], rows, start + lane)
+            scaled = spread(values[cell]) * load(
+                rows, 0, last_at + places[cell, last] * width + lane
+            )
+            for group in range(0, count, WIDTH):
+                for fibre in range(WIDTH):
+                    to = (group + fibre) * width + lane
+                    term = spread(source[0, np.uint64(start + group + fibre)]) * scaled
+                    store(out, np.intp(row), to, load(out, np.intp(row), to) + term)
 
 
 @kernel()
@@ -101,7 +113,14 @@ class SparseCells:
         parts = len(threads.spans(len(values) * columns, 4 * _FEWEST_SHARED))
         threads.each(
             lambda part: scatter_tensor(
-                out, (first, part, parts), places, values, mode, layout, rows
+                out,
+                padded_zeros(1, columns),
+                (first, part, parts),
+                places,
+                values,
+                mode,
+                layout,
+                rows[None],
             ),
             range(parts),
         )

@@ -13,6 +13,15 @@ NARROW = 48  # the widest matrix at which these kernels beat the libraries
 
 
 @kernel()
+def transposed(matrix: Array) -> Array:
+    out = np.empty((matrix.shape[1], len(matrix)))
+    for row in range(len(out)):
+        for column in range(len(matrix)):
+            out[row, column] = matrix[column, row]
+    return out
+
+
+@kernel()
 def cholesky(gram: Array) -> tuple[Array, Array, int, float]:
     """From G = Y'Y, the T for which Y T is orthonormal, and G T. O(width^3).
 

@@ -15,7 +15,7 @@ from thinstream.tracking import higher, tall
 from thinstream.tracking.kernels import ROUNDING_ALLOWANCE
 from thinstream.tracking.layout import MAX_LEVEL
 from thinstream.tracking.scatter import scatter_matrix
-from thinstream.tracking.square import cholesky, directions
+from thinstream.tracking.square import cholesky, directions, transposed
 
 PROBES = 4
 MAX_ROUNDS = 300
@@ -52,15 +52,6 @@ def _cancels(gram: Array, step: Array, rotated: Array) -> bool:
 
 
 @kernel()
-def _transposed(square: Array) -> Array:
-    out = np.empty(square.shape)
-    for row in range(len(square)):
-        for column in range(len(square)):
-            out[row, column] = square[column, row]
-    return out
-
-
-@kernel()
 def _strengths(core: Array, rank: int) -> Array:
     out = np.zeros(rank)
     for row in range(rank):
@@ -82,7 +73,7 @@ def _matrix_round(
     for attempt in range(4):
         gram = tall.gram(right)
         step = directions(cholesky(gram)[1], live[0])[0]
-        rotated = tall.times(tall.times(_transposed(step), gram), step)
+        rotated = tall.times(tall.times(transposed(step), gram), step)
         if not _cancels(gram, step, rotated) or attempt == 3:
             break
         left, right = tall.times(left, step), tall.times(right, step)
@@ -100,7 +91,7 @@ def _round(data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, see
     """
     if len(ranks) == 2:
         return _matrix_round(data, bases, live, ranks, energy, seed)
-    bases, core = higher.sweep(data, bases, live, ranks, energy, seed)
+    bases, core = higher.sweep(data, bases, live, ranks, energy.shape[0] > 0, seed)
     matrix = unfold(higher.leading(core, ranks), 0)
     return bases, np.eye(len(core)), core, np.vecdot(matrix, matrix)
 
@@ -139,7 +130,7 @@ def refit(
     before = np.zeros(ranks[0])
     for count in range(1, MAX_ROUNDS + 1):
         probing = energy[: 0 if goal[2] and count > 4 else energy.shape[0]]
-        bases, turn, core, strengths = _round(data, bases, live, ranks, probing, 7 * seed + count)
+        bases, turn, core, strengths = _round(data, bases, live, ranks, probing, seed + count)
         if _settled(count, strengths, before, norms, goal, len(ranks)):
             break
         before = strengths

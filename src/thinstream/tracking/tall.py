@@ -26,6 +26,8 @@ def _narrow(block: Array) -> bool:
 
 
 def _in_bands(job: Callable[[slice], Any], block: Array) -> list[Any]:
+    if len(block) < 2 * _FEWEST_SHARED:
+        return [job(slice(None))]
     return threads.each(job, threads.spans(len(block), _FEWEST_SHARED))
 
 
@@ -89,9 +91,10 @@ def _times(block: Array, matrix: Array) -> Array:
 
 @compiled_as(_times)
 def times(block: Array, matrix: Floats) -> Array:
-    """`block @ matrix`, for a square matrix on the host. The block may be overwritten."""
+    """`block @ matrix`, for a square matrix on the host, written over `block`."""
     if not _narrow(block):
-        return block @ beside(block, matrix)
+        block[...] = block @ beside(block, matrix)
+        return block
     _in_bands(lambda band: _times(block[band], matrix), block)
     return block
 
