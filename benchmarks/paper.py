@@ -29,7 +29,7 @@ STYLES = {
     "svds (PROPACK), one call": "k--",
     "not updated": "k--",
     "default rule": "C2-",
-    "KochLubich, BUG": "C4x:",
+    "KochLubich, BUG": "kx:",
     "KochLubich, classical": "C3v-",
 }
 
@@ -65,7 +65,7 @@ def figure3(source):
     counts, curves = [10_000, 30_000, 100_000, 300_000, HEAD], {}
     for count in counts:
         coords = stream(source)[: count + 3000]
-        # Ids by first appearance, so that the matrix grows with the events.
+        # Only the ids seen so far, so that the matrix grows with the events.
         coords = np.column_stack([np.unique(ids, return_inverse=True)[1] for ids in coords.T])
         head, tail = coords[:count], coords[count:]
         for name, spent in {
@@ -96,7 +96,7 @@ def figure4(source):
     return (
         counts,
         curves,
-        {"xlabel": "events after the start", "ylabel": "relative error", "yscale": "log"},
+        {"xlabel": "events after the start", "ylabel": "relative error"},
     )
 
 
@@ -132,7 +132,7 @@ def figure5(source):
             model = copy.deepcopy(start).update(ts.Events(tail, scale))
             curves.setdefault(name, []).append(relative_error(model, data))
     axes = {"xlabel": "size of each update", "ylabel": "relative error"}
-    return scales, curves, axes | {"xscale": "log", "yscale": "log"}
+    return scales, curves, axes | {"xscale": "log"}
 
 
 def tensor_seconds(source):

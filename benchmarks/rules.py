@@ -1,7 +1,7 @@
 """Brand and SparseBrand, one event a call, beside the textbook update and PROPACK."""
 
 import argparse
-import time
+import copy
 
 import numpy as np
 from scipy.sparse.linalg import svds
@@ -61,15 +61,18 @@ def started(rule, coords, half_life=None):
     return model.update(exact(coords, half_life), time=len(coords))
 
 
-def event_seconds(model, coords, batch=1):
-    """Seconds an event, with a `predict` after each call."""
-    parts = [coords[start : start + batch] for start in range(0, len(coords), batch)]
-    cell = coords[:1]
-    start = time.perf_counter()
-    for part in parts:
-        model.update(ts.Events(part))
-        model.predict(cell)
-    return (time.perf_counter() - start) / len(coords)
+def event_seconds(start, coords, batch=1):
+    """Seconds an event from the model `start`, with a `predict` after each call; best of two."""
+    parts = [coords[first : first + batch] for first in range(0, len(coords), batch)]
+    models, cell = [copy.deepcopy(start) for _ in range(2)], coords[:1]
+
+    def run():
+        model = models.pop()
+        for part in parts:
+            model.update(ts.Events(part))
+            model.predict(cell)
+
+    return seconds(run, 2) / len(coords)
 
 
 def warm_up():
@@ -94,15 +97,15 @@ def definition():
 def speed():
     def rows():
         coords = stream("flows")
-        head, tail = coords[:970_000], coords[970_000:]
+        head, tail = coords[:970_000], coords[970_000:980_000]
         recompute = svds_seconds(exact(coords))
         slow = textbook_seconds(started(ts.Brand(), coords).result(), tail[:20])
         yield "`svds` (PROPACK)", "", f"{recompute * 1e6:,.0f}", "", "", ""
         yield "textbook", "", f"{slow * 1e6:,.0f}", "", 1, f"{recompute / slow:,.0f}"
         for name, rule in RULES.items():
             for half_life in (None, HALF_LIFE):
-                one = event_seconds(started(rule, head, half_life), tail)
-                many = event_seconds(started(rule, head, half_life), tail, 10_000)
+                model = started(rule, head, half_life)
+                one, many = (event_seconds(model, tail, batch) for batch in (1, 10_000))
                 ratios = f"{slow / one:,.0f}", f"{recompute / one:,.0f}"
                 yield name, half_life, f"{one * 1e6:.1f}", f"{many * 1e6:.1f}", *ratios
 
@@ -113,11 +116,11 @@ def speed():
 def scaling():
     def rows():
         for hosts in (131, 1000):
-            streams = [flows(size, 330_000) for size in (hosts, 1000 * hosts)]
+            streams = [flows(size, 110_000) for size in (hosts, 1000 * hosts)]
             for name in ("Brand", "SparseBrand"):
                 for half_life in (None, HALF_LIFE):
                     few, many = (
-                        event_seconds(started(RULES[name], c[:300_000], half_life), c[300_000:])
+                        event_seconds(started(RULES[name], c[:100_000], half_life), c[100_000:])
                         for c in streams
                     )
                     times = f"{few * 1e6:.1f}", f"{many * 1e6:.1f}", f"{many / few:.2f}"

@@ -214,7 +214,7 @@ def test_a_damaged_state_is_refused(name, place, value, rng):
     model = ts.StreamingSVD(3, rule=ts.Brand()).update(ts.Events(skewed(rng, 99, 2)))
     state = copy.deepcopy(model.to_state())
     state["tracker"][name][place] = value
-    with pytest.raises((ValueError, IndexError)):
+    with pytest.raises(ValueError, match=r"disagree|finite"):
         ts.StreamingSVD.from_state(state)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array
+from thinstream.algebra.lanes import WIDTH, load, spread, total
 from thinstream.compiling import kernel
 from thinstream.tracking.layout import MAX_ORDER
 from thinstream.tracking.rules import bases
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules.cores import align, mix
-from thinstream.tracking.rules.squares import add_row, clear, dot
+from thinstream.tracking.rules.squares import add_row, clear, dot, set_row
 
 
 @kernel(inline=True, inner=True)
@@ -42,33 +43,33 @@ def _select(values: Array, count: int, wanted: int) -> float:
 
 
 @kernel(inline=True, inner=True)
-def _keep_largest(
-    rows: Array, members: Array, column: int, keep: int, cuts: Array, sizes: Array
-) -> float:
-    """Zero all but `keep` entries of a column, and return the squared norm of those.
+def _find_largest(
+    column: Array, keep: int, guess: float, chosen: Array, sizes: Array
+) -> tuple[int, float]:
+    """Put the places of the `keep` largest nonzeros in `chosen`; return how many, and the least.
 
-    The last cut only spares the search most entries; the result does not depend on it.
+    The `guess` at that only spares the search most entries: the result does not depend on it.
     """
-    found = 0
-    for floor in (0.8 * cuts[column], 0.0):
+    found, floor = 0, 0.8 * guess
+    while True:
         found = 0
-        for slot in members:
-            sizes[found] = abs(rows[slot, column])
-            found += sizes[found] > floor
+        for index in range(len(column)):
+            size = abs(column[index])
+            sizes[np.uint64(found)], chosen[np.uint64(found)] = size, index
+            found += size > floor
         if found >= keep or floor == 0:
             break
-    cut = cuts[column] = _select(sizes, found, keep) if found >= keep else 0.0
-    ties, dropped = 0, 0.0
-    for index in range(min(keep, found)):
+        floor = 0.0
+    if found < keep:
+        return found, 0.0
+    cut, ties, count = _select(sizes, found, keep), 0, 0
+    for index in range(keep):
         ties += sizes[index] == cut
-    for slot in members:
-        entry = rows[slot, column]
-        kept = entry if abs(entry) > cut else 0.0
-        if abs(entry) == cut and ties:
-            kept, ties = entry, ties - 1
-        rows[slot, column] = kept
-        dropped += (entry - kept) ** 2
-    return dropped
+    for index in range(found):
+        size, chosen[count] = abs(column[chosen[index]]), chosen[index]
+        count += size > cut or (size == cut and ties > 0)
+        ties -= size == cut
+    return count, cut
 
 
 @kernel(inline=True, inner=True)
@@ -119,6 +120,18 @@ def _whiten(gram: Array, core: Array, modes: Array, mode: int, frame: Array, ran
     return True
 
 
+@kernel(inline=True, inner=True)
+def _gershgorin(gram: Array, size: int) -> float:
+    """A bound on the largest eigenvalue."""
+    largest = 0.0
+    for row in range(size):
+        reach = 0.0
+        for column in range(size):
+            reach += abs(gram[row, column])
+        largest = max(largest, reach)
+    return largest
+
+
 @kernel()
 def sparsify(
     tallies: Array, modes: Array, table: Array, slots: Array, rows: Array, turns: Array,
@@ -130,39 +143,61 @@ def sparsify(
         align(cores, modes, mode, frames[mode], work, 0.0)
         size = max(size, modes[mode, at.SIZE])
     keep = math.ceil(min(tally.c * math.log(size), 2.0**40))
-    room, sizes = np.empty(tally.slots, np.uint64), np.empty(tally.slots + 1)
+    room, width = tally.slots + 1, frames.shape[2]
+    members, chosen, sizes = (
+        np.empty(room, np.int64),
+        np.empty((rank, room), np.int64),
+        np.empty(room),
+    )
+    small, large, counts = (
+        np.empty((room, width)),
+        np.empty((room, width)),
+        np.empty(rank, np.int64),
+    )
     vectors, gram = work[at.VECTORS], work[at.GRAM]
     sound, gain = True, 1 + 1e-5  # how much the modes before this one can magnify its loss
     for mode in range(order):
-        live, count, energies = modes[mode, at.LIVE], 0, work[at.PER_MODE, mode]
-        bases.fold(mode, tally.slots, modes, slots, rows, turns, frames[mode], vectors)
+        frame, live, count = frames[mode], modes[mode, at.LIVE], 0
         for slot in range(tally.slots):
-            room[count] = slot
+            members[count] = slot
             count += slots[slot, 0] % MAX_ORDER == mode
-        members, lost = room[:count], 0.0
+        for index in range(count):
+            slot = members[index]
+            bases.factor_row(vectors, rows[slot], slots[slot, 1], modes, mode, turns, frame)
+            set_row(small, index, 1.0, vectors, 0)
+            clear(large, index)
+        modes[mode, at.EPOCH] = 0
+        bases.restart(frame, rank, live)
+
+        cuts = work[at.CUTS, mode]
         for column in range(live):
-            dropped = _keep_largest(rows, members, column, keep, work[at.CUTS, mode], sizes)
-            lost += dropped * energies[column]
+            counts[column], cuts[column] = _find_largest(
+                small[:count, column], keep, cuts[column], chosen[column], sizes
+            )
+            for index in chosen[column, : counts[column]]:
+                large[index, column], small[index, column] = small[index, column], 0.0
+        for column in range(live):
             clear(gram, column)
+            for index in chosen[column, : counts[column]]:
+                add_row(gram, column, large[index, column], large, index)
+
+        lost = 0.0
+        for lane in range(0, width, WIDTH):
+            sums = spread(0.0)
+            for index in range(count):
+                sums = sums + load(small, index, lane) * load(small, index, lane)
+            lost += total(sums * load(work[at.PER_MODE], mode, lane))
         if lost:
             tally.discarded += gain * math.sqrt(lost)
             tally.diffuse += gain * math.sqrt(lost)
             tally.orthogonal = False
-        clear(vectors, 0)
         for index in range(count - 1, -1, -1):
-            slot = int(np.int64(members[index]))
+            slot = members[index]
+            slots[slot, 1] = 0
             for column in range(rank):
-                vectors[0, column] = rows[slot, column]
-            if dot(vectors, 0, vectors, 0) == 0:
+                rows[slot, column] = large[index, column]
+            if dot(large, index, large, index) == 0:
                 _remove(slot, tally, modes, table, slots, rows)
-            for column in range(live):
-                add_row(gram, column, vectors[0, column], vectors, 0)
-        largest = 0.0  # Gershgorin's bound on the largest eigenvalue
-        for column in range(live):
-            total = 0.0
-            for other in range(live):
-                total += abs(gram[column, other])
-            largest = max(largest, total)
-        gain *= math.sqrt(largest)
-        sound = _whiten(gram, cores[at.CORE], modes, mode, frames[mode], rank) and sound
+        gain *= math.sqrt(_gershgorin(gram, live))
+        sound = _whiten(gram, cores[at.CORE], modes, mode, frame, rank) and sound
     return sound

@@ -127,6 +127,7 @@ class Storage:
         if not (
             ((self.modes >= 0).all() and (slots >= 0).all() and (sizes <= MAX_ID + 1).all())
             and ((live <= self.modes[:, at.RANK]).all() and epochs.max() == turns.shape[1])
+            and (owners < len(sizes)).all()
             and ((ids < sizes[owners]) & (slots[:, 1] <= epochs[owners])).all()
             and len(np.unique(slots[:, 0])) == len(slots)
         ):

@@ -147,11 +147,9 @@ class Truncated:
 
     def forget(self, mode: int, ids: Integers) -> None:
         """The bound holds, as the error only loses cells. The sketch loses the model's share."""
-        if not len(ids):
-            return
-        model, held = self.storage.get()
-        doomed = np.isin(held[mode], ids)[:, np.newaxis]
+        doomed = np.isin(self.held(mode), ids)[:, np.newaxis]
         if doomed.any():
+            model, held = self.storage.get()
             kept, gone = list(model.factors), list(model.factors)
             kept[mode], gone[mode] = model.factors[mode] * ~doomed, model.factors[mode] * doomed
             self._adopt(self._tidy(Tucker(model.core, kept), held, model.factors))
@@ -169,9 +167,9 @@ class Truncated:
     def add_shard(self, other: Self, ids: list[Integers | None]) -> None:
         tally, (model, held) = self.tally, other.storage.get()
         moved = [own if new is None else new[own] for own, new in zip(held, ids, strict=True)]
-        if other.tally["rounding"]:  # it is not empty
+        if size := float(other._model_norm() + other.tally["discarded"] + other.tally["rounding"]):
             # The other's stored 1 is a value 2 ** -shift at its origin.
-            factor = self._weight(1.0, other.tally["origin"], -other.tally["shift"])
+            factor = self._weight(size, other.tally["origin"], -other.tally["shift"]) / size
             lossless = self._lossless and other._lossless
             if model.core.size:
                 self._step(at.BRAND, Tucker(model.core * factor, model.factors), moved, lossless)
@@ -188,7 +186,7 @@ class Truncated:
             tally["squares"] += factor * factor * other.tally["squares"]
             tally["signed"] |= other.tally["signed"]
         pairs = zip(other.shape, ids, strict=True)
-        shape = (size if new is None else new[:size].max(initial=-1) + 1 for size, new in pairs)
+        shape = (old if new is None else new[:old].max(initial=-1) + 1 for old, new in pairs)
         self.extend(tuple(shape), other.now)
 
     # Scale

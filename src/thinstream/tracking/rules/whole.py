@@ -33,6 +33,10 @@ class Sparse:
         return norm2(self.unfolded(0).data)
 
     @cached_property
+    def _matrix(self) -> Any:
+        return sparse.csr_array((self.values, tuple(self.coords.T)), self.shape)
+
+    @cached_property
     def _scatter(self) -> list[Any]:
         """For each mode, the matrix that sums rows, one a cell, by id and times the values."""
         cells, pairs = np.arange(len(self.values)), zip(self.coords.T, self.shape, strict=True)
@@ -52,6 +56,8 @@ class Sparse:
         return sparse.csr_array((self.values, (self.coords[:, mode], columns)), shape)
 
     def contract(self, mode: int, bases: list[Floats]) -> Floats:
+        if len(bases) == 2:
+            return (self._matrix.T if mode else self._matrix) @ bases[1 - mode]
         *others, last = (b[self.coords[:, axis]] for axis, b in enumerate(bases) if axis != mode)
         products = itertools.product(*(rows.T[..., np.newaxis] for rows in others))
         return np.hstack([self._scatter[mode] @ math.prod(rows, start=last) for rows in products])
