@@ -9,7 +9,7 @@ from sample_fields import waves
 
 from thinstream import threads
 from thinstream.algebra.products import unfold
-from thinstream.compression import coder, core, encoding, passes
+from thinstream.compression import coder, core, encoding, moments, passes
 from thinstream.compression.bases import absorb
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE
 from thinstream.compression.factors import Factor, Fixed, fixed_matrix, quantise_vectors
@@ -118,12 +118,13 @@ def test_stripes_and_threads_change_no_value(rng, monkeypatch):
 
 
 @pytest.mark.parametrize("pivot", [0.0, 1e9])
-def test_moments_of_joined_parts(pivot, rng):
+def test_moments_of_joined_parts(pivot, rng, monkeypatch):
+    monkeypatch.setattr(moments, "_SPAN", 100)
     values = 1e9 + rng.standard_normal(1000)
-    values[::7] = np.nan
+    values[::7] = values[400:500] = np.nan
     found = measure(values[:300], pivot).join(measure(values[300:], pivot))
     expected = [f(values) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
-    assert found == pytest.approx((857, *expected), rel=1e-7)
+    assert found == pytest.approx((np.isfinite(values).sum(), *expected), rel=1e-7)
 
 
 def test_infill_is_smooth_and_keeps_variables_apart():

@@ -243,3 +243,21 @@ def test_blocks_of_a_grid_share_its_error(memory):
     back = np.concatenate([decode(data, (40, 128, 65), "f8") for data in shared], axis=2)
     assert norm(back - field) <= 1e-3 * norm(field - field.mean())
     assert len(b"".join(shared)) < sum(len(encoder.finish().data) for encoder in encoders)
+
+
+@pytest.mark.parametrize("memory", [10**8, 600_000])
+def test_balance_sees_the_error_at_each_step_and_sets_it(memory):
+    field, seen = waves((24, 128, 130), terms=4, noise=1e-5), []
+
+    def balance(error_at, allowed, cells):
+        seen.append((error_at(np.array([1e-3, 1.0, 1e9])), allowed, cells))
+        return allowed / 2
+
+    encoder = SegmentEncoder((128, 130), "f8", 1e-2, memory=memory)
+    for snapshot in field:
+        encoder.append(snapshot)
+        encoder.is_full()
+    assert 0.4 < check(field, encoder.finish(encoder.moments, balance), 1e-2) <= 0.5
+    ((errors, allowed, cells),) = seen
+    assert errors[0] < errors[1] < errors[2] and cells == field.size
+    assert allowed == pytest.approx(1e-2 * field.std(), rel=1e-3)

@@ -1,6 +1,7 @@
 """What a segment's error may be, and what floating point takes out of that."""
 
 import math
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ from thinstream.errors import InputError
 # worst that tests/compression/test_parts.py measures.
 SINGLE_NOISE = 2e-6
 DOUBLE_NOISE = 5e-14
+
+
+# Given a block's error at each step, its allowed error and its cells, returns what it may now have.
+Balance = Callable[[Callable[[Any], Any], float, int], float]
 
 
 def tolerance(tol: object) -> float:
@@ -38,6 +43,7 @@ class Promise(NamedTuple):
     max_error: float | None
     whole: bool  # decoded values are whole numbers
     grid: Moments | None = None  # of the whole grid, where only one block of it is coded here
+    balance: Balance | None = None
 
     def allowed(self, moments: Moments) -> float:
         """Over the blocks of a grid, the squares of these sum to no more than the grid's."""

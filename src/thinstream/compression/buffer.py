@@ -82,7 +82,9 @@ class Buffer:
     ) -> None:
         """`single` allows float32 work. Rows and their work copy take `2 * memory` bytes."""
         self.shape, self.dtype, self.single = shape, dtype, single
-        self._memory, self._most = memory, most
+        fitting = 2 * memory // max(1, math.prod(shape))
+        widths = dtype.itemsize + (8 if single else 16), 8  # of an exact value, and a narrow one
+        self._capacities = [max(1, min(most, fitting // width)) for width in widths]
         self.rows: Array = None
         self.clear()
 
@@ -102,8 +104,7 @@ class Buffer:
 
     @property
     def capacity(self) -> int:
-        width = 8 if self.narrow else self.dtype.itemsize + (8 if self.single else 16)
-        return max(1, min(self._most, 2 * self._memory // (width * max(1, math.prod(self.shape)))))
+        return self._capacities[self.narrow]
 
     @property
     def storage_error(self) -> float:
@@ -114,17 +115,19 @@ class Buffer:
 
     def append(self, snapshot: Array) -> None:
         """Copy `snapshot`, which has the buffer's shape and type. An infinity changes nothing."""
-        count = len(self)
-        if count:
+        count = len(self._history) - 1
+        usual = count and type(snapshot) is np.ndarray is type(self.rows) and count < len(self.rows)
+        if count and not usual:
             snapshot = moved(snapshot, self.rows)
         values = flat_floats(snapshot)
         offset = self._offset
         if offset is None:
             first = measure(values, 0.0)
             offset = float(self.dtype.type(first.mean)) if self.narrow else first.mean
-        self._make_room(snapshot)
+        if not usual:
+            self._make_room(snapshot)
         out = self.rows[count, :] if self.narrow else None
-        moments = self.moments.join(measure(values, offset, out))
+        moments = self._history[-1].join(measure(values, offset, out))
         size = moments.rms(offset) if moments.cells else 0.0
         if self.narrow and size and not 1 / SAFE_RANGE < size < min(32 * moments.std, SAFE_RANGE):
             originals = self.originals(slice(0, count))

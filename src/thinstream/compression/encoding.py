@@ -19,7 +19,7 @@ from thinstream.compression.infill import infill
 from thinstream.compression.layout import Layout
 from thinstream.compression.passes import each, like, multiply, slab_size, spans, sum_squares
 from thinstream.compression.pieces import Output, Piece
-from thinstream.compression.quantiser import Trial, search
+from thinstream.compression.quantiser import Trial, losses, search
 from thinstream.compression.wire import encode_exact, pack
 
 _EXACT_BLOCK = 1 << 20  # values in one losslessly coded record
@@ -66,6 +66,23 @@ def decompose(
     return transformed
 
 
+def balanced(
+    promise: Promise, done: Transformed, budget: float, unit: float, margin: float, cells: int
+) -> float:
+    """The norm `budget`, once the blocks of a grid have traded error until their steps are equal.
+
+    `budget` and the core are in `unit`s of the data; `margin`, a root mean square, comes on top.
+    """
+    if promise.balance is None:
+        return budget
+    rms = unit / math.sqrt(cells)
+
+    def error_at(steps: Floats) -> Floats:
+        return margin + rms * np.sqrt(done.lost + losses(done.core, steps / unit))
+
+    return (promise.balance(error_at, margin + rms * budget, cells) - margin) / rms
+
+
 def encode(buffer: Buffer, promise: Promise) -> Piece:
     """The buffer's snapshots as a piece. The buffer does not change."""
     moments, cells = buffer.moments, len(buffer) * math.prod(buffer.shape)
@@ -73,6 +90,8 @@ def encode(buffer: Buffer, promise: Promise) -> Piece:
     if not cells or promise.dtype.kind == "b" or inexact:
         return _exact(buffer)
     if not moments.std:
+        if promise.balance is not None:  # other blocks can use this one's share
+            promise.balance(np.zeros_like, promise.allowed(moments), moments.cells)
         output = Output(Frame(moments.mean), moments.low, moments.high, promise.whole)
         record = prepare(buffer, output.frame, True)[1]
         data = pieces.write_transformed(len(buffer), False, output, record, b"")
@@ -134,6 +153,8 @@ def _lossy(buffer: Buffer, promise: Promise) -> Piece | None:
     transformed = decompose(tensor, [None] * tensor.ndim, spend, largest_step, 0)
     del tensor
     output = Output(frame, moments.low, moments.high, promise.whole)
+    if not delicate:
+        budget = balanced(promise, transformed, budget, frame.scale, margin, moments.cells)
     if delicate or moments.cells < cells:
         known = None if delicate else _known_cells(missing, transformed, moments.cells)
         check = _Check(buffer, promise, output, transformed, doubt if delicate else None, known)

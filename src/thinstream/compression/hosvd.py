@@ -90,7 +90,7 @@ def truncate(
     doubt = 0.0 if precise else _GRAM_NOISE * energy
     found = None if precise or team.comm is not None else _leading(tensor, mode, allowed - doubt)
     vectors, energies, unseen = found or (*team.agreed(_spectrum(tensor, mode, precise, team)), 0)
-    tails = np.r_[np.cumsum(energies[::-1])[::-1] + doubt, 0] + unseen
+    tails = np.append(energies[::-1].cumsum()[::-1] + doubt, 0) + unseen
     rank = min(max(1, np.count_nonzero(tails > allowed)), energies.size)
     factor = _signed(vectors[:, :rank])
     return project(tensor, factor, mode, measured=False)[0], factor, float(tails[rank])
@@ -108,7 +108,7 @@ def _leading(tensor: Array, mode: int, allowed: float) -> tuple[Floats, Floats, 
     count, most = 3 * _SPARE, _worth_sketching(tensor, mode)
     if count > most:
         return None
-    energy = float(sum_over_fibres(tensor, mode, lambda c: namespace(c).sum(c * c)))
+    energy = float(sum_over_fibres(tensor, mode, lambda c: namespace(c).vecdot(c, c)).sum())
     while count <= most:
         vectors, energies = residual_vectors(np.zeros((tensor.shape[mode], 0)), tensor, mode, count)
         unseen = max(energy - energies.sum(), 0) + 2 * DOUBLE_NOISE * energy

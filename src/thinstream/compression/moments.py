@@ -5,11 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, namespace, to_host
 from thinstream.compiling import kernel
+from thinstream.compression.passes import spans
 from thinstream.errors import InputError
 
 _LARGEST = 2**63 - 1
+_SPAN = 1 << 20  # values for one thread
+_NOWHERE = np.empty(0, np.float32)
+_NOTHING = 0, 0.0, 0.0, math.inf, -math.inf
 
 
 class Moments(NamedTuple):
@@ -75,9 +80,19 @@ def _scan(values: Array, pivot: float, gain: float, out: Array | None) -> _Sums:
     if xp is np:
         fixed = values.view()
         fixed.flags.writeable = False  # so that writable and read-only input share one kernel
-        return _scan_on_host(fixed, pivot, gain, np.empty(0, np.float32) if out is None else out)
+        out = _NOWHERE if out is None else out
+        if fixed.size <= _SPAN:
+            return _scan_on_host(fixed, pivot, gain, out)
+        parts = threads.each(
+            lambda span: _scan_on_host(fixed[span], pivot, gain, out[span]),
+            spans(fixed.size, _SPAN),
+        )
+        counts, totals, squared, lows, highs = zip(
+            *(part for part in parts if part[0]), _NOTHING, strict=True
+        )
+        return sum(counts), sum(totals), sum(squared), min(lows), max(highs)
     if values.shape[0] == 0:
-        return 0, 0.0, 0.0, 0.0, 0.0
+        return _NOTHING
     values = xp.astype(values, xp.float64, copy=False)
     with np.errstate(all="ignore"):
         shifted = (values if gain == 1 else values * gain) - pivot

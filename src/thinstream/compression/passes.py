@@ -5,13 +5,14 @@ Tensors stay where they are. Matrices go in and come out as NumPy float64, since
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from thinstream import threads
-from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
-from thinstream.algebra.products import mode_dot, unfold
+from thinstream.algebra.arrays import Array, Floats, Integers, beside, namespace, to_host
+from thinstream.algebra.products import mode_dot
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -83,24 +84,28 @@ def _slabs(cube: Array) -> Iterator[tuple[slice, slice, slice]]:
             yield outer, slice(None), inner
 
 
+def _fibres(cube: Array) -> Array:
+    """The middle mode's unfolding in float64."""
+    xp, (before, size, after) = namespace(cube), cube.shape
+    columns = xp.reshape(xp.permute_dims(cube, (1, 0, 2)), (size, before * after))
+    return xp.astype(columns, xp.float64, copy=False)
+
+
 def fibre_slabs(tensor: Array, mode: int) -> Iterator[Array]:
     """The unfolding along `mode` in float64, a few columns at a time."""
-    xp = namespace(tensor)
     cube = _as_three_way(tensor, mode)
-    for index in _slabs(cube):
-        yield xp.astype(unfold(cube[index], 1), xp.float64, copy=False)
+    return (_fibres(cube[index]) for index in _slabs(cube))
 
 
 def sum_over_fibres(tensor: Array, mode: int, job: Callable[[Array], Array]) -> Floats:
     """The sum of `job` over the `fibre_slabs`, on the host."""
-    xp, cube = namespace(tensor), _as_three_way(tensor, mode)
-    slabs = list(_slabs(cube)) or [(slice(None),) * 3]
+    cube = _as_three_way(tensor, mode)
+    if math.prod(cube.shape) <= _HOST_SLAB:
+        return to_host(job(_fibres(cube)))
+    slabs = list(_slabs(cube))
 
     def one(run: slice) -> Floats:
-        total = 0
-        for index in slabs[run]:
-            total = total + job(xp.astype(unfold(cube[index], 1), xp.float64, copy=False))
-        return to_host(xp.asarray(total))
+        return to_host(sum(job(_fibres(cube[index])) for index in slabs[run]))
 
     return sum(each(tensor, one, threads.spans(len(slabs), 2)))  # type: ignore[return-value]
 
@@ -110,6 +115,13 @@ def gram(tensor: Array, mode: int) -> Floats:
     return sum_over_fibres(tensor, mode, lambda columns: columns @ columns.T)
 
 
+@lru_cache(maxsize=64)
+def _scattered(total: int, count: int) -> Integers:
+    """One index from each of `count` equal runs, at a place that no period of a grid can follow."""
+    jitter = np.arange(count) ** 2 * ((math.sqrt(5) - 1) / 2) % 1
+    return np.minimum(((np.arange(count) + jitter) * (total / count)).astype(np.int64), total - 1)
+
+
 def sample_fibres(tensor: Array, mode: int, count: int) -> Array:
     """About `count` fibres as float64 columns, scaled so that their Gram matrix is unbiased."""
     xp = namespace(tensor)
@@ -117,11 +129,8 @@ def sample_fibres(tensor: Array, mode: int, count: int) -> Array:
     before, size, after = cube.shape
     total = before * after
     if total <= count:
-        return xp.astype(unfold(cube, 1), xp.float64, copy=False)
-    # One from each of `count` equal runs, at a place that no period of the grid can follow.
-    jitter = np.arange(count) ** 2 * ((math.sqrt(5) - 1) / 2) % 1
-    chosen = np.minimum(((np.arange(count) + jitter) * (total / count)).astype(np.int64), total - 1)
-    outer, inner = (beside(tensor, part) for part in np.divmod(chosen, after))
+        return _fibres(cube)
+    outer, inner = (beside(tensor, part) for part in np.divmod(_scattered(total, count), after))
     if before == 1:
         columns = xp.take(cube[0, ...], inner, axis=1)
     elif xp is np:
@@ -140,9 +149,11 @@ def project(
     The loss, if it is `measured`, is that of the residual itself: a difference of norms would
     cancel. The result may `overwrite` the tensor.
     """
-    cube = _as_three_way(tensor, mode)
     size, rank = basis.shape
     measured = measured and rank < size
+    if not measured and math.prod(tensor.shape) <= _HOST_SLAB:
+        return mode_dot(tensor, like(tensor, basis.T), mode), 0.0
+    cube = _as_three_way(tensor, mode)
     down, up, outside = like(tensor, basis.T), None, None
     if measured and 2 * rank > size and cube.shape[0] * cube.shape[2] > 32 * size:
         outside = like(tensor, np.linalg.qr(basis, "complete")[0][:, rank:].T)

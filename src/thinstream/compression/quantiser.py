@@ -65,7 +65,7 @@ def _sum_errors(values: Any, gain: Any, lift: Any) -> tuple[float, float, float]
     squares = excess = nonzeros = 0.0
     for i in range(values.size):
         exact, rounded = _magnitude(values[i], gain, lift)
-        error = np.float64(exact) - np.float64(rounded)
+        error = np.float64(exact - rounded)
         squares += error * error
         excess += error if rounded > 0 else 0.0
         nonzeros += 1.0 if rounded > 0 else 0.0
@@ -124,20 +124,34 @@ def estimate_step(values: Any, weights: Any, allowed: float) -> float:
     return max(step, 1e-30)
 
 
+def _sample(values: Array) -> Array:
+    total = values.shape[0]
+    stride = total // _SAMPLE
+    while stride > 1 and math.gcd(stride, total) > 1:  # so that every index of every mode is met
+        stride += 1
+    return values if stride < 2 else namespace(values).asarray(values[::stride], copy=True)
+
+
+def losses(core: Array, steps: Floats) -> Floats:
+    """About the squared error at each of `steps`."""
+    values = namespace(core).reshape(core, (-1,))
+    sizes = np.sort(np.abs(to_host(_sample(values)))).astype(float)
+    zeros = np.searchsorted(sizes, THRESHOLD * steps)
+    squares = np.r_[0, np.cumsum(sizes**2)][zeros] + (sizes.size - zeros) * steps**2 / 12
+    return squares * (values.shape[0] / sizes.size)
+
+
 def search(core: Array, allowed: float, largest: float, slack: float = 0.01) -> Trial | None:
     """A step of at most `largest` that loses at most `allowed`, and within `slack` of it."""
     xp = namespace(core)
     values = xp.reshape(core, (-1,))
     total = values.shape[0]
     safe = math.sqrt(allowed / total) / THRESHOLD  # no value is then further off than is allowed
-    stride = total // _SAMPLE
-    while stride > 1 and math.gcd(stride, total) > 1:  # so that every index of every mode is met
-        stride += 1
-    sample = values if stride < 2 else xp.asarray(values[::stride], copy=True)
+    sample = _sample(values)
     share = sample.shape[0] / total
     column = to_host(sample).astype(np.float32).reshape(-1, 1)
     step = min(max(estimate_step(column, np.array([1 / share]), allowed), safe), largest)
-    if stride > 1 and (first := _refine(sample, step, allowed * share, largest, slack / 4)):
+    if share < 1 and (first := _refine(sample, step, allowed * share, largest, slack / 4)):
         step = first.quantiser.step * (1 - slack / 4)
     return _refine(values, step, allowed, largest, slack)
 

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from thinstream.algebra.arrays import Array, namespace
 from thinstream.compression import encoding, pieces, shrinking
-from thinstream.compression.budget import Promise, tolerance
+from thinstream.compression.budget import Balance, Promise, tolerance
 from thinstream.compression.buffer import SINGLE_FROM, Buffer, as_real_array, type_beside
 from thinstream.compression.layout import LONGEST
 from thinstream.compression.moments import Moments
@@ -126,21 +126,23 @@ class SegmentEncoder:
         """Of the snapshots held."""
         return (self._shrunk.moments if self._shrunk else Moments()).join(self._buffer.moments)
 
-    def finish(self, grid: Moments | None = None) -> EncodedSegment:
+    def finish(self, grid: Moments | None = None, balance: Balance | None = None) -> EncodedSegment:
         """Code the snapshots held, which stay held until `clear`.
 
         If they are one block of a larger grid, `grid` may be all the blocks' `moments` joined. The
-        bound then holds for the blocks together, in fewer bytes.
+        bound then holds for the blocks together, in fewer bytes. `balance` is called at most once.
         """
         buffer, promise, shrunk = self._buffer, self._promise, self._shrunk
         pending = len(buffer) > 0
         if shrunk and pending and not self._stuck and len(self) <= LONGEST:
             joined = shrinking.add(shrunk, buffer, promise, self._room)
             shrunk, pending = joined or shrunk, joined is None
-        promise = promise._replace(grid=grid)
+        promise = promise._replace(grid=grid, balance=balance)
         coded = [shrinking.encode(shrunk, buffer, promise, self._room)] if shrunk else []
         if pending:
-            coded.append(encoding.encode(buffer, promise))
+            coded.append(
+                encoding.encode(buffer, promise._replace(balance=None) if shrunk else promise)
+            )
         moments = self.moments
         cells = max(moments.cells, 1)
         error = math.hypot(*(p.rms_error * math.sqrt(p.moments.cells / cells) for p in coded))

@@ -14,7 +14,7 @@ from thinstream.compression import core, pieces
 from thinstream.compression.bases import absorb, predict
 from thinstream.compression.budget import Promise, noise
 from thinstream.compression.buffer import SAFE_RANGE, Buffer, Frame, moved
-from thinstream.compression.encoding import decompose, prepare
+from thinstream.compression.encoding import balanced, decompose, prepare
 from thinstream.compression.moments import Moments
 from thinstream.compression.passes import stack_padded
 from thinstream.compression.pieces import Output, Piece
@@ -100,6 +100,9 @@ def encode(shrunk: Shrunk, buffer: Buffer, promise: Promise, room: int) -> Piece
     if shrunk.cells:
         spend = (shrunk.norm_of(promise.allowed(shrunk.moments) - margin) - dropped) ** 2
         transformed = decompose(stack_padded(shrunk.cores), shrunk.bases, spend, math.inf, room)
+        cells, unit = shrunk.moments.cells, shrunk.frame.scale
+        spent = margin + dropped * unit / math.sqrt(cells)
+        spend = balanced(promise, transformed, math.sqrt(spend), unit, spent, cells) ** 2
         trial = search(transformed.core, spend - transformed.lost, math.inf)
         if trial is None:
             raise ArithmeticError("no step keeps the tolerance")
