@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import score_streams as made
+from benchmarks.flows import flows
 from benchmarks.harness import DATA, print_table, seconds
 from thinstream.cli import app
 
@@ -137,10 +138,13 @@ def cost(folder, options):
     with gzip.open(DATA / "streams/darpa1998.csv.gz") as lines:
         plain.write_bytes(b"".join(line for line in lines if b"07/32/" not in line))
     crimes = "community_area,primary_type,timestamp:hour --time timestamp --every 1d --bad-rows bad"
+    pd.DataFrame(flows()).to_csv(folder / "flows.csv", index=False, header=False)
+    email = DATA / "streams/email-Eu-core-temporal.txt.gz"
     runs = {
+        "flows.py, svd": "svd flows.csv --no-header --modes 1,2",
         "DARPA, svd": f"svd {plain} --no-header --modes 1,2 --time 3",
         "DARPA, svd without --time": f"svd {plain} --no-header --modes 1,2",
-        "email-Eu, svd": f"svd {DATA}/streams/email-Eu-core-temporal.txt.gz --no-header --modes 1,2",
+        "email-Eu, svd": f"svd {email} --no-header --modes 1,2",
         "Chicago, cp": f"cp {DATA}/counts/chicago_crime_2012_2018.csv.gz --modes {crimes}",
     }
 

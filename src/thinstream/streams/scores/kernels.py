@@ -1,8 +1,4 @@
-"""The anomaly score of one event after another. docs/scores.md explains each term.
-
-A *subject* is an event's cell or one of its labels. Each has a record of counts in four windows,
-which are measured in events and decay exponentially, and a total, which is what it has learned.
-"""
+"""The anomaly score of one event after another. docs/scores.md explains each term."""
 
 import math
 from typing import Any
@@ -11,45 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
-
-Keys = NDArray[np.uint64]
-Records = NDArray[Any]
-
-BRIEF, SHORT, LONG = 50.0, 300.0, 3000.0
-PROBATION, LEAST_PROBATION, MOST_PROBATION = 0.15, 1000.0, 3e5  # as a share of the stream's age
-MEMORY = 2e7
-RANK = 16
-FLOOD, NOVELTY, WEIGHT, RATE, PAIRING = range(5)
-
-
-def _fields(**kinds: str) -> list[tuple[str, str]]:
-    return [(name, kind) for kind, names in kinds.items() for name in names.split()]
-
-
-# `*_novel` sums the events' novelty. `recent*` and `pending` are the parts of `total*` that lie in
-# the long window and in probation. A label has `factor`, and a cell has `misfit`.
-RECORD = np.dtype(
-    [
-        *_fields(
-            u8="key",
-            f8="last clock total total_novel pending probation",
-            f4="brief short long short_novel long_novel recent recent_novel misfit mean variance",
-        ),
-        ("factor", "f4", RANK),
-    ]
-)
-TALLY = np.dtype(
-    [
-        *_fields(
-            i8="records",
-            f8="rows clock total pending brief short long probation time gap rate usual_rate timed "
-            "weighed log_scale mean new_variance old_variance weight_bar burst_bar",
-        ),
-        ("strengths", "f8", RANK),
-    ]
-)
-# Why an event has its score. `subject` is 0 for the cell, and m + 1 for the label in mode m.
-REASON = np.dtype(_fields(f4="seen expected", u2="kind subject"))
+from thinstream.streams.scores import layout as at
+from thinstream.streams.scores.layout import BRIEF, LONG, MEMORY, RANK, SHORT, Keys, Records
 
 _inline = kernel(inline=True, inner=True, reorder=True)
 
@@ -118,32 +77,38 @@ def _share(record: Any, tally: Any) -> float:
 
 
 @_inline
-def _misfit(records: Records, numbers: Any, strengths: Any, odds: Any) -> float:
+def _misfit(records: Records, numbers: Any, tally: Any, odds: Any) -> float:
     """How much less likely a low-rank model finds a new cell than independent labels would.
 
     The model is a nonnegative CP of the cells that occur, and takes one step of online EM here.
+    Its early guesses are poor, so a label's n-th cell weighs about n^4.
     """
-    whole = 0.0
+    strengths, whole = tally.strengths, 0.0
     for k in range(RANK):
         whole += strengths[k]
     for k in range(RANK):
         odds[k] = strengths[k] / whole
     for m in range(1, len(numbers)):
-        factor, mass = records[numbers[m]].factor, 0.0
+        factor, mass = records[numbers[m]].factor, 0.3
         for k in range(RANK):
             mass += factor[k]
         for k in range(RANK):
-            odds[k] *= factor[k] * whole / (mass * strengths[k])
-    lift = squares = 0.0
-    for k in range(RANK):
+            odds[k] *= (factor[k] * whole / strengths[k] + 0.3) / mass
+    lift = sharp = 0.0
+    for k in range(RANK):  # a sharpened posterior makes the components separate
         lift += odds[k]
-        squares += odds[k] ** 2
-    for k in range(RANK):  # squaring the posterior is what makes the components separate early
-        part = odds[k] ** 2 / (squares + 1e-300)
-        strengths[k] += part
-        for m in range(1, len(numbers)):
-            records[numbers[m]].factor[k] += part
-    return min(max(-math.log(lift + 1e-300), -5.0), 5.0)
+        odds[k] *= math.sqrt(odds[k])
+        sharp += odds[k]
+    tally.cells += 1
+    for k in range(RANK):
+        odds[k] = odds[k] / sharp + 1e-9
+        strengths[k] = strengths[k] * (1 - 4 / (tally.cells + 20 * RANK)) + odds[k]
+    for m in range(1, len(numbers)):
+        label = records[numbers[m]]
+        label.cells += 1
+        for k in range(RANK):
+            label.factor[k] = label.factor[k] * (1 - 4 / (label.cells + 5)) + odds[k]
+    return min(max(-math.log(lift), -5.0), 5.0)
 
 
 @_inline
@@ -196,10 +161,24 @@ def _weight(records: Records, numbers: Any, tally: Any, weight: float) -> tuple[
 
 
 @_inline
-def _novelty(records: Records, numbers: Any, tally: Any, novel: float, reason: Any) -> float:
+def _standardised(moments: Any, value: float, learn: float) -> float:
+    """`value` in standard deviations of those before it, whose mean and variance then move."""
+    deviation = value - moments.mean
+    standard = deviation / math.sqrt(moments.variance + 0.5)
+    moments.count = min(moments.count + learn, 5e4)
+    step = learn / (moments.count + 20)
+    moments.mean += step * deviation
+    moments.variance += step * (deviation**2 - moments.variance)
+    return standard
+
+
+@_inline
+def _novelty(
+    records: Records, numbers: Any, tally: Any, norms: Any, novel: float, learn: float, reason: Any
+) -> float:
     """Are the event's labels meeting more strangers than they did lately, and than they do?"""
     cell, order = records[numbers[0]], len(numbers) - 1
-    product, terms, most = 1.0, 0.0, 0.0
+    terms, most, least = 0.0, 0.0, math.inf
     for m in range(1, order + 1):
         label = records[numbers[m]]
         seen, settled = max(label.short_novel - cell.short_novel, 0.0), _settled(label)
@@ -207,27 +186,23 @@ def _novelty(records: Records, numbers: Any, tally: Any, novel: float, reason: A
         habit = (max(label.total_novel - label.recent_novel, 0.0) + 2) / (settled + 2)
         surge = (seen + 0.5) / (lately + 0.5)
         change = (label.short_novel + 1) / (label.short * habit + 1)
+        # A surge counts for less where the mode's newcomers, or its regulars, often have one.
+        terms += 2.2 * _standardised(norms[m, int(settled < 1)], math.log(surge * change**2), learn)
         around = max(label.long - label.short, 0.0)
-        # Newcomers, and labels that have been around for a while, meet strangers as a rule.
-        terms += 5.4 / (1 + settled) + 2.9 * around / (around + 1)
-        product *= surge * change**2
+        terms -= 4.8 / (1 + settled) + 3.6 * around / (around + 1)
+        least = min(least, surge)
         if surge > most:
             most, reason.subject, reason.seen, reason.expected = surge, m, seen + novel, lately
     normal = _settled(cell) / (tally.total + 100)
-    reason.kind = NOVELTY
+    reason.kind = at.NOVELTY
     if most < 3:
-        reason.kind, reason.subject, reason.seen = PAIRING, 0, cell.short + 1
+        reason.kind, reason.subject, reason.seen = at.PAIRING, 0, cell.short + 1
         reason.expected = normal * tally.short
-    # A cell that keeps coming back is part of a block. One in a tight run is a conversation.
+    # In a block all labels surge and a cell keeps coming back. A tight run is a conversation.
     back = (cell.short + 1) / (normal * tally.short + 1)
     run = (cell.brief + 1) / (normal * tally.brief + 1)
-    returns = 1.4 * math.log(back**3 / run**4)
-    return (
-        (2.1 * math.log(product + 1e-300) - terms) / order
-        + returns
-        + novel * (3.5 + 0.7 * cell.misfit)
-        + 1.3
-    )
+    block = 0.9 * math.log(least * back**5 / run**6)
+    return terms / order + block + novel * (4.1 + cell.misfit) + 0.7
 
 
 @_inline
@@ -254,7 +229,7 @@ def _blame_flood(records: Records, numbers: Any, tally: Any, usual: Any, reason:
         if excess > most or not m:
             most, reason.subject = excess, m
             reason.seen, reason.expected = record.short + 1, share * tally.short
-    reason.kind = FLOOD
+    reason.kind = at.FLOOD
 
 
 @kernel(reorder=True, allocates=False)
@@ -263,6 +238,7 @@ def score(
     records: Records,
     tallies: Records,
     usual: NDArray[np.float64],
+    norms: Records,
     keys: Keys,
     times: NDArray[np.float64],
     weights: NDArray[np.float64],
@@ -276,11 +252,12 @@ def score(
 
     `records` are zero past `tally.records`, with room for every new subject. `usual` has a row for
     the cell and for each mode: sums of its room in the brief and short windows, and their weight.
+    `norms` has moments of the surges of each mode's regulars and newcomers.
     `times` and `weights` may be empty. The last three are scratch, for each subject or component.
     """
     tally, subjects = tallies[0], keys.shape[1] - 1
     for row in range(len(keys)):
-        step = 1 / min(max(PROBATION * tally.rows, LEAST_PROBATION), MOST_PROBATION)
+        step = 1 / min(max(at.PROBATION * tally.rows, at.LEAST_PROBATION), at.MOST_PROBATION)
         tally.rows += 1
         tally.clock += step
         tally.pending *= (1 - step) * (1 - 1 / MEMORY)
@@ -320,23 +297,23 @@ def score(
 
         cell, reason = records[numbers[0]], reasons[row]
         if not cell.total:
-            cell.misfit = _misfit(records, numbers, tally.strengths, odds)
+            cell.misfit = _misfit(records, numbers, tally, odds)
         familiar = _settled(cell)
         if familiar < 100 and keys[row, subjects] != cell.key:
             mirror = index[_slot(index, records, keys[row, subjects])]
             familiar += records[mirror].total if mirror >= 0 else 0.0
         novel = 1 / (1 + familiar)
-        novelty = _novelty(records, numbers, tally, novel, reason)
+        novelty = _novelty(records, numbers, tally, norms, novel, learn, reason)
 
         burst = (cell.short + 10) / (_share(cell, tally) * tally.short + 10)
-        flood = 0.45 * math.log((crowding * lasting**2) ** 2 * burst**3)
+        flood = 0.4 * math.log((crowding * burst) ** 3 * lasting**5)
         rate = max(_rate(tally, times[row], learn), 1.0) if len(times) else 1.0
-        haste = 0.65 * math.log(rate) if rate > 1 else 0.0
+        haste = 0.75 * math.log(rate) if rate > 1 else 0.0
         best, other = _against_bar(tally, flood + haste, learn), novelty
         if best < other:
             best, other = other, best
         elif haste > flood:
-            reason.kind, reason.subject, reason.seen = RATE, 0, tally.rate
+            reason.kind, reason.subject, reason.seen = at.RATE, 0, tally.rate
             reason.expected = tally.rate / rate
         else:
             _blame_flood(records, numbers, tally, usual, reason)
@@ -345,7 +322,7 @@ def score(
             other, expected = _weight(records, numbers, tally, weights[row])
             if other > best:
                 best, other, rest = other, best, rest * math.exp(best - other)
-                reason.kind, reason.subject = WEIGHT, 0
+                reason.kind, reason.subject = at.WEIGHT, 0
                 reason.seen, reason.expected = weights[row], expected
             rest += math.exp(other - best)
         scores[row] = best + math.log(1 + rest)

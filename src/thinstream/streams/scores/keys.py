@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
 from thinstream.formats.buffers import TEXT, text_parts, to_numpy
-from thinstream.streams.scores.kernels import Keys
+from thinstream.streams.scores.layout import Keys
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
