@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -94,18 +95,22 @@ def as_adam(settings: Settings) -> ts.Adam:
     )
 
 
+def apart(job: Callable[..., Any], *arguments: Any) -> Any:
+    """`job(*arguments)` in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "job")
+        path.write_bytes(pickle.dumps((job, arguments)))
+        command = [sys.executable, "-m", "benchmarks.cp_genten", path]
+        root = Path(__file__).parents[1]
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"{job.__name__} failed: {done.stderr[-2000:]}")
+        return pickle.loads(path.read_bytes())
+
+
 def run(stream: Stream, init: ts.CP, settings: Settings) -> tuple[ts.CP, float]:
     """Continue `init` over the slices that it does not cover. Return it and the seconds a slice."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = Path(folder, "job")
-        job.write_bytes(pickle.dumps((stream, init, settings)))
-        command = [sys.executable, "-m", "benchmarks.cp_genten", job]
-        done = subprocess.run(
-            command, cwd=Path(__file__).parents[1], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"GenTen failed: {done.stderr[-2000:]}")
-        model, seconds = pickle.loads(job.read_bytes())
+    model, seconds = apart(_online_gcp, stream, init, settings)
     return _with_best_offset(stream, model, settings["stream"].get("eps")), seconds
 
 
@@ -127,10 +132,9 @@ def _with_best_offset(stream: Stream, model: ts.CP, eps: float | None) -> ts.CP:
     return ts.CP(np.append(model.weights, min(np.logspace(-10, -1, 19), key=loss)), factors)
 
 
-def _work(job: Path) -> None:
+def _online_gcp(stream: Stream, init: ts.CP, settings: Settings) -> tuple[ts.CP, float]:
     import pygenten as gt
 
-    stream, init, settings = pickle.loads(job.read_bytes())
     warm = len(init.factors[-1])
 
     def convert(x: Any) -> Any:
@@ -153,9 +157,10 @@ def _work(job: Path) -> None:
     seconds = (time.perf_counter() - began) / len(slices)
     *spatial, rows = (np.array(factor) for factor in model.factor_matrices)
     fitted = ts.CP(np.ones(stream.rank), [*spatial, np.vstack([factors[-1], rows * model.weights])])
-    job.write_bytes(pickle.dumps((fitted, seconds)))
-    os._exit(0)
+    return fitted, seconds
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]))
+    function, given = pickle.loads(Path(sys.argv[1]).read_bytes())
+    Path(sys.argv[1]).write_bytes(pickle.dumps(function(*given)))
+    os._exit(0)

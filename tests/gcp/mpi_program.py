@@ -76,6 +76,12 @@ for loss in ("poisson", "gaussian", "bernoulli", "beta"):
 compare("poisson", blocks)
 compare("poisson", lopsided)
 compare("poisson", dealt, masked=True)
+counts._SAMPLE = 30  # ranks sample their shares, where one process takes every cell
+model, serial = (ts.StreamingCP(3, init=(None, truth), comm=each) for each in (comm, None))
+for t in range(8):
+    model.update(dealt(t))
+    serial.update(data[t])
+assert np.isclose(model.global_loss(map(dealt, range(8))), serial.global_loss(data), rtol=5e-3)
 passed("equal to one process")
 
 model, serial = ts.StreamingCP(3, comm=comm, warmup=2), ts.StreamingCP(3, warmup=2)

@@ -74,12 +74,12 @@ def test_mttkrp(case):
         stacked.rows, stacked.starts, sparse.coords, sparse.values, range(data.ndim), out.rows
     )
     for mode, together in enumerate(out.views()):
-        for found in (
-            together,
-            factors.mttkrp(x, model, mode),
-            factors.mttkrp(sparse, model, mode),
-        ):
+        for found in (together, next(factors.dense_mttkrps(data, model, [mode]))):
             np.testing.assert_allclose(found, slow_mttkrp(data, model, mode))
+    for form in (x, sparse):
+        for mode, found in enumerate(factors.mttkrps(form, model)):
+            np.testing.assert_allclose(found, slow_mttkrp(data, model, mode))
+            model[mode] = model[mode] + 1
 
 
 @pytest.mark.parametrize("cap", [0.0, 0.5])

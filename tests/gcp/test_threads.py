@@ -8,7 +8,7 @@ import scipy.sparse
 
 import thinstream as ts
 from thinstream import threads
-from thinstream.gcp import cells, passes, reading
+from thinstream.gcp import cells, multiplicative, passes, reading
 
 
 @pytest.fixture
@@ -20,6 +20,7 @@ def split(monkeypatch):
         monkeypatch.setattr(passes, "LEAST", 200)
         monkeypatch.setattr(cells, "LEAST", 20)
         monkeypatch.setattr(cells, "_BUCKET", 5)
+        monkeypatch.setattr(multiplicative, "_SLAB", 100)
 
     return switch
 
@@ -35,6 +36,34 @@ def test_repeated_cells_add_up(ascending, split, rng):
     assert sorted(zip(map(tuple, x.coords), x.values, strict=True)) == sorted(
         Counter(map(tuple, coords)).items()
     )
+
+
+@pytest.mark.parametrize("loss", ["poisson", "bernoulli"])
+def test_a_sample_finds_a_large_slices_temporal_row(loss, planted, split, monkeypatch):
+    data, truth = planted(loss, (80, 70, 60, 3), scale=0.04)
+
+    def run():
+        model = ts.StreamingCP(3, loss, init=truth)
+        for t in range(3):
+            model.update(data[..., t])
+        return model.global_loss(np.moveaxis(data, -1, 0)), *model.misfits()[1]
+
+    expected, steps = run(), []
+    split()
+    monkeypatch.setattr(cells, "every", lambda *a, every=cells.every: steps.append(0) or every(*a))
+    found = run()
+    assert found[0] == pytest.approx(expected[0], rel=1e-3)
+    assert found[1:] == pytest.approx(expected[1:], abs=0.02)
+    assert len(steps) == 3
+
+
+def test_slabs_keep_their_missing_cells(planted, split, rng):
+    data, truth = planted("gamma", (50, 6, 5))
+    mask = rng.random(data.shape) < 0.3
+    expected = ts.static_gcp(data, 3, "gamma", mask=mask, init=truth, max_iterations=3)
+    split()
+    found = ts.static_gcp(data, 3, "gamma", mask=mask, init=truth, max_iterations=3)
+    np.testing.assert_allclose(found.to_dense(), expected.to_dense())
 
 
 @pytest.mark.parametrize("shape", [(12, 10, 8), (400, 5, 3)], ids=["by cells", "by columns"])

@@ -196,6 +196,17 @@ def renumber(coords: Integers, mode: int, size: int) -> Integers:
 
 
 @kernel()
+def every(step: float, values: Floats, picks: Integers) -> int:
+    """List the cell at which the running sum of `values` passes each `step`. Return how many."""
+    count, left = 0, step / 2
+    for e in range(len(values)):
+        left -= values[e]
+        while left <= 0 and count < len(picks):
+            picks[count], count, left = e, count + 1, left + step
+    return count
+
+
+@kernel()
 def nonzeros(flat: Floats, shape: Integers, coords: Integers, values: Floats) -> None:
     """List the nonzeros of a C-ordered tensor, until `values` is full. O(cells)."""
     last = len(shape) - 1

@@ -1,7 +1,8 @@
 """Lists of factor matrices: their products with tensors, and the stacked form that kernels take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -69,8 +70,8 @@ def shape_of(factors: Sequence[Floats]) -> Shape:
 
 def product(arrays: Sequence[Floats], skip: int | None = None) -> Floats:
     """The elementwise product of all `arrays` but number `skip`."""
-    kept = (array for k, array in enumerate(arrays) if k != skip)
-    return math.prod(kept, start=np.ones(arrays[0].shape))
+    kept = [array for k, array in enumerate(arrays) if k != skip]
+    return reduce(np.multiply, kept if len(kept) > 1 else [np.ones(arrays[0].shape), *kept])
 
 
 def khatri_rao(factors: Sequence[Floats], rank: int) -> Floats:
@@ -81,6 +82,7 @@ def khatri_rao(factors: Sequence[Floats], rank: int) -> Floats:
     return rows
 
 
+@lru_cache
 def _halfway(shape: Shape) -> int:
     """The split of the modes that makes the two Khatri-Rao products smallest."""
     return min(range(1, len(shape) + 1), key=lambda k: math.prod(shape[:k]) + math.prod(shape[k:]))
@@ -102,31 +104,44 @@ def values_at(factors: Sequence[Floats], coords: Integers) -> Floats:
     return passes.model_values(stacked.rows, stacked.starts, coords)
 
 
-def dense_mttkrp(values: Floats, factors: Sequence[Floats], mode: int) -> Floats:
-    """The unfolding along `mode` times the Khatri-Rao product of the other factors."""
-    shape, rank = values.shape, factors[0].shape[1]
-    # One matrix product removes the side of the tensor that does not hold `mode`.
-    k = _halfway(shape)
+def dense_mttkrps(
+    values: Floats, factors: Sequence[Floats], modes: Iterable[int]
+) -> Iterator[Floats]:
+    """For ascending `modes`, the unfolding times the Khatri-Rao product of the other factors.
+
+    One matrix product removes half of the modes and serves each of the rest, so all modes cost two
+    passes over the tensor. The caller may replace each mode's factor as it comes.
+    """
+    shape, rank, k, side = values.shape, factors[0].shape[1], _halfway(values.shape), range(0)
     matrix = values.reshape(math.prod(shape[:k]), -1)
-    if mode < k:
-        side, partial = factors[:k], matrix @ khatri_rao(factors[k:], rank)
-    else:
-        side, partial, mode = factors[k:], matrix.T @ khatri_rao(factors[:k], rank), mode - k
-    if len(side) == 1:
-        return partial
-    before, after = khatri_rao(side[:mode], rank), khatri_rao(side[mode + 1 :], rank)
-    partial = partial.reshape(len(before), shape_of(side)[mode], len(after), rank)
-    return np.einsum("bir,br->ir", np.einsum("biar,ar->bir", partial, after), before)
+    for mode in modes:
+        if mode not in side:
+            side = range(k) if mode < k else range(k, len(shape))
+            other = khatri_rao(factors[k:] if mode < k else factors[:k], rank)
+            partial = (matrix if mode < k else matrix.T) @ other.astype(values.dtype, copy=False)
+            partial = partial.astype(np.float64, copy=False)
+        result = partial
+        if mode > side.start:
+            before = khatri_rao(factors[side.start : mode], rank)
+            result = np.einsum("bir,br->ir", result.reshape(len(before), -1, rank), before)
+        if mode + 1 < side.stop:
+            after = khatri_rao(factors[mode + 1 : side.stop], rank)
+            result = np.einsum("iar,ar->ir", result.reshape(-1, len(after), rank), after)
+        yield result
 
 
-def mttkrp(tensor: Tensor, factors: Sequence[Floats], mode: int) -> Floats:
+def mttkrps(tensor: Tensor, factors: Sequence[Floats]) -> Iterator[Floats]:
+    """Each mode's MTTKRP in turn. The caller may replace each mode's factor as it comes."""
     if isinstance(tensor, Dense):
-        return dense_mttkrp(tensor.values, factors, mode)
+        yield from dense_mttkrps(tensor.values, factors, range(len(factors)))
+        return
     stacked = Stacked.of(factors)
-    out = padded_zeros(tensor.shape[mode], stacked.rank)
-    modes = range(mode, mode + 1)
-    passes.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, modes, out)
-    return ranks.summed(tensor.comm, out[:, : stacked.rank])
+    for mode, view in enumerate(stacked.views()):
+        out, modes = padded_zeros(len(view), stacked.rank), range(mode, mode + 1)
+        passes.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, modes, out)
+        yield ranks.summed(tensor.comm, out[:, : stacked.rank])
+        if mode + 1 < len(factors):
+            view[:] = factors[mode]
 
 
 def column_norms(factor: Floats) -> Floats:

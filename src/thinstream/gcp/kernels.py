@@ -12,6 +12,7 @@ from thinstream.compiling import kernel
 
 _AHEAD = 32  # cells between asking for a row and using it
 _BLOCK = 128  # cells whose products stay in the first-level cache between two passes
+_CACHED = 100_000  # factor entries, up to which asking ahead only costs time
 _STEPS = 40
 _ENOUGH = 2e-3  # the loss per nonzero that a temporal step must gain to earn another
 TINY = 1e-250  # keeps a quotient finite where the model is zero
@@ -31,12 +32,20 @@ def copy_rows(rows: Floats, start: int, ids: Integers, part: Floats, back: bool)
                 part[e, r] = rows[i, r]
 
 
+@kernel(inline=True)
+def _ask_ahead(rows: Floats, starts: Integers, coords: Integers, e: int, r: int) -> None:
+    if rows.size > _CACHED and e + _AHEAD < len(coords):
+        for k in range(coords.shape[1]):
+            prefetch(rows, starts[k] + coords[e + _AHEAD, k], r)
+
+
 @kernel()
 def model_values(rows: Floats, starts: Integers, coords: Integers, m: Floats) -> None:
     """m[e] = sum_r prod_k A_k[coords[e, k], r]. O(n order rank)."""
     for e in range(len(coords)):
         value = spread(0.0)
         for r in range(0, rows.shape[1], WIDTH):
+            _ask_ahead(rows, starts, coords, e, r)
             product = load(rows, starts[0] + coords[e, 0], r)
             for k in range(1, coords.shape[1]):
                 product = product * load(rows, starts[k] + coords[e, k], r)
@@ -60,8 +69,15 @@ def mttkrp(
     """
     order, (first, last) = coords.shape[1], modes
     after = np.empty((order, WIDTH))  # y times the product over the modes after k
-    for r in range(columns[0], columns[1], WIDTH):
-        for e in range(len(coords)):
+    for e in range(len(coords)):
+        for r in range(columns[0], columns[1], WIDTH):
+            if rows.size > _CACHED and e + _AHEAD < len(coords):
+                for k in range(order):
+                    i = starts[k] + coords[e + _AHEAD, k]
+                    if first <= k < last:
+                        prefetch(out, i - starts[first], r)
+                    if k != first or last > first + 1:
+                        prefetch(rows, i, r)
             product = spread(y[e])
             for k in range(order - 1, first, -1):
                 store(after, k, 0, product)
@@ -73,7 +89,8 @@ def mttkrp(
                 if k >= first:
                     row = i - starts[first]
                     store(out, row, r, load(out, row, r) + product * load(after, k, 0))
-                product = product * load(rows, i, r)
+                if k + 1 < last:
+                    product = product * load(rows, i, r)
 
 
 @kernel(inline=True)
@@ -102,6 +119,8 @@ def expected_counts(
         for e in range(begin, end):
             value = spread(0.0)
             for r in range(0, rows.shape[1], WIDTH):
+                _ask_ahead(rows, starts, coords, e, r)
+                _ask_ahead(out, starts, coords, e, r)
                 product = load(rows, starts[0] + coords[e, 0], r)
                 for k in range(1, coords.shape[1]):
                     product = product * load(rows, starts[k] + coords[e, k], r)
@@ -264,11 +283,19 @@ def total_mass(rows: Floats, starts: Integers) -> float:
 
 
 @kernel()
-def rescale(rows: Floats, scale: Floats, shift: Floats) -> None:
-    """rows = rows * scale[0] + shift[0]."""
+def rescale(rows: Floats, scale: Floats, shift: Floats, out: Floats) -> None:
+    """out = rows * scale[0] + shift[0]."""
     for i in range(len(rows)):
         for r in range(0, rows.shape[1], WIDTH):
-            store(rows, i, r, load(rows, i, r) * load(scale, 0, r) + load(shift, 0, r))
+            store(out, i, r, load(rows, i, r) * load(scale, 0, r) + load(shift, 0, r))
+
+
+@kernel()
+def add_rows(rows: Floats, scale: float, out: Floats) -> None:
+    """out += scale * rows."""
+    for i in range(len(rows)):
+        for r in range(0, rows.shape[1], WIDTH):
+            store(out, i, r, load(out, i, r) + spread(scale) * load(rows, i, r))
 
 
 @kernel()

@@ -4,14 +4,19 @@ Each slice adds a bound on its loss that touches it at the current factors. The 
 bounds has a closed-form minimum, as in Lefevre, Bach and Fevotte's online factorisation (2011).
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
-from thinstream.gcp.counts import Counts
+from thinstream.gcp import expectation
 from thinstream.gcp.factors import (
     Factors,
-    dense_mttkrp,
+    dense_mttkrps,
     extended,
+    product,
     reconstruct,
     shape_of,
     unit_columns,
@@ -24,6 +29,7 @@ from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 _FLOOR = 1e-4  # of a column's mean; an entry at zero could never be multiplied back
 CERTAIN = 0.99  # what a 1 counts as, so that a cell that is always 1 gets finite odds
+_SLAB = 40_000  # cells, whose intermediate arrays stay in the cache
 _TEMPORAL = Effort(sweeps=12, tol=1e-4)
 
 
@@ -42,8 +48,8 @@ class Multiplicative(Solver):
         typical = [*self.spatial, self.usual]
         m = reconstruct(typical)
         x = Dense(m.shape, _mean(self.loss, m), np.empty((0, m.ndim), np.int64))
-        rising, _ = _parts(self.loss, x, m)
-        self.below = [len(rows) * dense_mttkrp(rising, typical, k) for k in range(len(spatial))]
+        rising, _, _ = _gradients(self.loss, x, typical, range(len(spatial)))
+        self.below = [len(rows) * part for part in rising]
         self.above = [
             b * a ** (1 / self.power) for a, b in zip(self.spatial, self.below, strict=True)
         ]
@@ -70,32 +76,25 @@ class Multiplicative(Solver):
 
         def sweep(state: Factors) -> tuple[Factors, float]:
             model = [first * state[0], *others]
-            m = reconstruct(model)
-            rising, falling = (
-                np.einsum("ir,ir->r", dense_mttkrp(part, model, 0), first)
-                for part in _parts(self.loss, slab, m)
-            )
-            return [state[0] * _ratio(falling, rising) ** self.power], _misfit(self.loss, slab, m)
+            (rising,), (falling,), misfit = _gradients(self.loss, slab, model, [0], _misfit)
+            down, up = (np.einsum("ir,ir->r", part, first) for part in (falling, rising))
+            return [state[0] * _ratio(down, up) ** self.power], misfit
 
-        start = _rescaled(self.loss, slab, reconstruct([first * self.usual, *others])) * self.usual
+        start = _rescaled(self.loss, slab, [first * self.usual, *others]) * self.usual
         (row,) = converge(sweep, [start], _TEMPORAL, nonnegative=True)
-        model = [*self.spatial, row]
-        m = reconstruct(model)[..., 0]
-        rising, falling = (part[..., np.newaxis] for part in _parts(self.loss, slab, m))
-        # The gradient in log m, beside its two parts, is a residual in the loss's own terms.
-        residual = np.vdot(np.abs(rising - falling), m) / np.vdot(rising + falling, m)
-        for k, factor in enumerate(model[:-1]):
-            # A row of which nothing was observed forgets nothing.
-            added = dense_mttkrp(rising, model, k)
-            kept = np.where(added > 0, decay, 1.0)
-            self.below[k] = kept * self.below[k] + added
-            self.above[k] = kept * self.above[k] + factor ** (1 / self.power) * dense_mttkrp(
-                falling, model, k
-            )
+        model, modes = [first * row, *others], range(len(self.shape))
+        rising, falling, (gap, whole) = _gradients(self.loss, slab, model, modes, _residual)
+        rising[0], falling[0] = rising[0] * row, falling[0] * row
+        for k, factor in enumerate(self.spatial):
+            kept = np.where(
+                rising[k] > 0, decay, 1.0
+            )  # a row that was not observed forgets nothing
+            self.below[k] = kept * self.below[k] + rising[k]
+            self.above[k] = kept * self.above[k] + factor ** (1 / self.power) * falling[k]
             solved = _ratio(self.above[k], self.below[k]) ** self.power
             self.spatial[k] = _floored(np.where(self.below[k] > 0, solved, factor), _FLOOR)
         self.usual = _floored((0.8 * start + 0.2 * row).T, 0.01).T
-        return row[0], 2 * np.log(residual + 1e-3)
+        return row[0], 2 * np.log(gap / whole + 1e-3)
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
         return self.spatial[mode][ids]
@@ -110,17 +109,17 @@ class Multiplicative(Solver):
         power = loss.split.power
         if start is None:  # the Poisson fit is cheap, and avoids the poorer local minima
             counting = Problem(problem.rank, Loss.named("poisson"), problem.seed, None, "cpu")
-            start = Counts.fit(counting, tensor, None, Effort(60, 1e-3))
+            start = expectation.fit(counting, tensor, None, Effort(60, 1e-3))
         start = [_floored(factor, _FLOOR) for factor in weights_in_time(start, by_sum=True)]
-        start[-1] *= _rescaled(loss, x, reconstruct(start))
+        start[-1] *= _rescaled(loss, x, start)
 
         def sweep(factors: Factors) -> tuple[Factors, float]:
             factors = list(factors)
             for k, factor in enumerate(factors):
-                m = reconstruct(factors)
-                rising, falling = (dense_mttkrp(part, factors, k) for part in _parts(loss, x, m))
+                measure = _misfit if k == len(factors) - 1 else None
+                (rising,), (falling,), misfit = _gradients(loss, x, factors, [k], measure)
                 factors[k] = _floored(factor * _ratio(falling, rising) ** power, 1e-12)
-            return factors, _misfit(loss, x, m)
+            return factors, misfit
 
         return converge(sweep, start, effort, nonnegative=True)
 
@@ -130,21 +129,50 @@ def _softened(loss: Loss, x: Tensor) -> Dense:
     return x._replace(values=CERTAIN * x.values) if loss.binary else x
 
 
-def _parts(loss: Loss, x: Dense, m: Floats) -> tuple[Floats, Floats]:
-    """The rising and the falling part of the gradient at each cell, and zero at missing ones."""
-    assert loss.split is not None
-    rising, falling = loss.split.rising(x.values, m), loss.split.falling(x.values, m)
-    if np.ndim(rising) == 0:
-        rising = np.full(m.shape, rising)
-    rising[tuple(x.missing.T)] = 0  # the falling part has the datum as a factor
-    return rising, falling
+def _gradients(
+    loss: Loss,
+    x: Dense,
+    model: Factors,
+    modes: Sequence[int],
+    measure: Callable[..., Any] | None = None,
+) -> tuple[Factors, Factors, Any]:
+    """The rising and the falling part of the gradient in each of `modes`, and `measure`'s sum."""
+    split, (first, *others) = loss.split, model
+    assert split is not None
+
+    def slab(span: slice) -> list[Any]:
+        values, factors = x.values[span], [first[span], *others]
+        m = reconstruct(factors)
+        rising, falling = split.rising(values, m), split.falling(values, m)
+        if np.ndim(rising) == 0:
+            rising = np.full(m.shape, rising)
+        hidden: Any = slice(0)
+        if len(x.missing):
+            inside = x.missing[(x.missing[:, 0] >= span.start) & (x.missing[:, 0] < span.stop)]
+            hidden = (inside[:, 0] - span.start, *inside.T[1:])
+            rising[hidden] = 0  # the falling part has the datum as a factor
+        sums = [p for part in (rising, falling) for p in dense_mttkrps(part, factors, modes)]
+        return [*sums, measure(loss, values, m, hidden, rising, falling) if measure else 0.0]
+
+    height = max(_SLAB * len(first) // x.values.size, 16)
+    spans = [slice(top, top + height) for top in range(0, len(first), height)]
+    slabs = threads.each(slab, spans) if x.values.size > 4 * _SLAB else list(map(slab, spans))
+    *sums, total = (
+        np.concatenate(parts) if mode == 0 else sum(parts[1:], parts[0])
+        for mode, parts in zip([*modes, *modes, None], zip(*slabs, strict=True), strict=True)
+    )
+    return sums[: len(modes)], sums[len(modes) :], total
 
 
-def _misfit(loss: Loss, x: Dense, m: Floats) -> float:
-    """The loss, less a constant that makes it comparable between scales of the data."""
-    values = loss.value(x.values, m)
-    values[tuple(x.missing.T)] = 0
+def _misfit(loss: Loss, x: Floats, m: Floats, hidden: Any, *parts: Floats) -> float:
+    values = loss.value(x, m)
+    values[hidden] = 0
     return float(values.sum())
+
+
+def _residual(loss: Loss, x: Floats, m: Floats, hidden: Any, up: Floats, down: Floats) -> Floats:
+    """The gradient in log m, beside its two parts, is a residual in the loss's own terms."""
+    return np.array([np.vdot(np.abs(up - down), m), np.vdot(up + down, m)])
 
 
 def _mean(loss: Loss, m: Floats) -> Floats:
@@ -152,12 +180,13 @@ def _mean(loss: Loss, m: Floats) -> Floats:
     return m / (1 + m) if loss.binary else m
 
 
-def _rescaled(loss: Loss, x: Dense, m: Floats) -> float:
-    """The multiple of `m` that a multiplicative step on its size alone arrives at."""
+def _rescaled(loss: Loss, x: Dense, model: Factors) -> float:
+    """The multiple of `model` that a multiplicative step on its size alone arrives at."""
     assert loss.split is not None
-    size = x.values.sum() / m.sum()
-    rising, falling = _parts(loss, x, size * m)
-    return size * (np.vdot(falling, m) / np.vdot(rising, m)) ** min(2 * loss.split.power, 1)
+    size = x.values.sum() / product([factor.sum(axis=0) for factor in model]).sum()
+    (rising,), (falling,), _ = _gradients(loss, x, [size * model[0], *model[1:]], [0])
+    ratio = np.vdot(falling, model[0]) / np.vdot(rising, model[0])
+    return size * ratio ** min(2 * loss.split.power, 1)
 
 
 def _ratio(falling: Floats, rising: Floats) -> Floats:

@@ -18,6 +18,15 @@ def spans(cells: int, width: int) -> list[slice]:
     return threads.spans(cells, LEAST // width + 1)
 
 
+def spans_with_copies(cells: int, out: Floats) -> list[slice]:
+    """Spans that are each worth a copy of `out`."""
+    return threads.spans(cells, max(LEAST // out.shape[1], len(out) // 2) + 1)
+
+
+def add_to(out: Floats, rows: Floats, scale: float = 1.0) -> None:
+    threads.each(lambda s: kernels.add_rows(rows[s], scale, out[s]), spans(*out.shape))
+
+
 def scatter(add: Callable[..., None], cells: int, out: Floats) -> None:
     """`add(span, out, columns)` over all cells and columns; no two threads write one entry."""
     parts, lanes = spans(cells, out.shape[1]), out.shape[1] // WIDTH
@@ -37,12 +46,8 @@ def accumulate(add: Callable[[slice, Floats], None], parts: list[slice], out: Fl
         add(span, target)
         return target
 
-    def merge(rows: slice) -> None:
-        for copy in copies:
-            out[rows] += copy[rows]
-
-    if copies := threads.each(job, parts)[1:]:
-        threads.each(merge, spans(*out.shape))
+    for copy in threads.each(job, parts)[1:]:
+        add_to(out, copy)
 
 
 def model_values(rows: Floats, starts: Integers, coords: Integers) -> Floats:

@@ -22,9 +22,16 @@ class Reading(NamedTuple):
     single: bool  # whether the caller's values were float32
 
 
-def read(data: Any, mask: Any, loss: Loss, shape: Shape | None = None) -> Reading:
-    """Check the caller's `data` against `loss`, and widen it to `shape` where that is larger."""
+def read(
+    data: Any, mask: Any, loss: Loss, shape: Shape | None = None, narrow: bool = False
+) -> Reading:
+    """Check the caller's `data` against `loss`, and widen it to `shape` where that is larger.
+
+    With `narrow`, a float32 array of ordinary magnitude stays float32.
+    """
     tensor, single = unchecked(data, mask, loss.binary, shape)
+    if single and not (narrow and 1e-8 < np.vdot(tensor.values, tensor.values) < 1e25):
+        tensor = tensor._replace(values=tensor.values.astype(np.float64, copy=False))
     flat = tensor.values.reshape(-1)
     squared_norm = float(np.vdot(flat, flat))
     if not _SMALLEST**2 <= squared_norm <= _LARGEST**2:
@@ -57,7 +64,7 @@ def _read_array(data: Any, mask: Any, shape: Shape | None) -> tuple[Tensor, bool
             data = to_host(data)
     array = as_floats("the data", data)
     _require_order(array.ndim, shape)
-    values = array.astype(np.float64, copy=bool(masks))
+    values = array.astype(np.float64) if masks else array
     missing: Integers = np.empty((0, array.ndim), np.int64)
     if masks:
         hidden = np.zeros(array.shape, bool)

@@ -11,7 +11,7 @@ from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
 from thinstream.errors import InputError
-from thinstream.gcp import reading, tensors
+from thinstream.gcp import als, reading, tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
@@ -50,7 +50,8 @@ def static_gcp(
     problem = pose(rank, loss, nonnegative, seed, solver, device)
     effort = Effort(whole_number("max_iterations", max_iterations), positive_number("tol", tol))
     start = None if init is None else read_init(init, problem)
-    x, squared_norm, single = reading.read(tensor, mask, problem.loss)
+    squares = problem.loss.name == "gaussian" and problem.adam is None
+    x, squared_norm, single = reading.read(tensor, mask, problem.loss, narrow=squares)
     if len(x.shape) < 2:
         raise InputError(f"the tensor has order {len(x.shape)}; it must be at least 2")
     if start is not None:
@@ -61,8 +62,8 @@ def static_gcp(
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
-    kind = choose(problem, x.shape, tensors.nnz(x), whole=True)
-    return canonical(kind.fit(problem, x, start, effort), single)
+    fit = als.fit if squares else choose(problem, x.shape, tensors.nnz(x), whole=True).fit
+    return canonical(fit(problem, x, start, effort), single)
 
 
 def cp_als(tensor: Any, rank: int, **options: Any) -> CP:

@@ -50,7 +50,8 @@ class Dense(NamedTuple):
         count = np.count_nonzero(self.values != 0)
         coords, values = np.empty((count, len(self.shape)), np.int64), np.empty(count)
         if count:
-            cells.nonzeros(self.values.reshape(-1), np.array(self.shape), coords, values)
+            flat = np.require(self.values, np.float64, "W").reshape(-1)
+            cells.nonzeros(flat, np.array(self.shape), coords, values)
         return Sparse(self.shape, values, coords, self.missing)
 
     def dense(self) -> "Dense":
