@@ -30,7 +30,9 @@ def least_error(tensor, starts):
     norm2, best = tensor.data @ tensor.data, 0.0
     for start in starts:
         factors, before = list(start), 0.0
-        while (after := hooi_round(tensor, factors)) - before > 1e-4 * (norm2 - after) + 1e-14 * norm2:
+        while (after := hooi_round(tensor, factors)) - before > 1e-4 * (
+            norm2 - after
+        ) + 1e-14 * norm2:
             before = after
         best = max(best, after)
     return np.sqrt(max(1 - best / norm2, 1e-14))
@@ -71,7 +73,9 @@ def main(argv):
             for rank in (4, 10):
                 row, worst = [name, f"{rank},{rank},{rank}"], 0.0
                 for batch in (100, 10_000):
-                    ours, peer, ratio = measure(coords, rank, batch, options.reads, options.half_life)
+                    ours, peer, ratio = measure(
+                        coords, rank, batch, options.reads, options.half_life
+                    )
                     row += [f"{batch / ours / 1e6:.2f}", f"{peer / ours:.1f}"]
                     worst = max(worst, ratio)
                 yield [*row, f"{worst:.4f}"]

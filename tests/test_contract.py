@@ -18,7 +18,10 @@ MODELS = {
     "svd, SparseBrand": (lambda **more: ts.StreamingSVD(3, rule=ts.SparseBrand(), **more), MATRIX),
     "svd, KochLubich": (lambda **more: ts.StreamingSVD(3, rule=ts.KochLubich(), **more), MATRIX),
     "tucker": (lambda **more: ts.StreamingTucker((3, 2, 2), **more), TENSOR),
-    "tucker, Brand": (lambda **more: ts.StreamingTucker((3, 2, 2), rule=ts.Brand(), **more), TENSOR),
+    "tucker, Brand": (
+        lambda **more: ts.StreamingTucker((3, 2, 2), rule=ts.Brand(), **more),
+        TENSOR,
+    ),
     "cp, Poisson": (lambda **more: ts.StreamingCP(3, "poisson", **more), MATRIX),
     "cp, Gaussian": (lambda **more: ts.StreamingCP(3, "gaussian", **more), MATRIX),
     "cp, Adam": (lambda **more: ts.StreamingCP(3, "poisson", solver=ts.Adam(), **more), MATRIX),
@@ -79,7 +82,11 @@ def test_a_resumed_model_equals_an_unbroken_one(make, updates, stop, tmp_path):
     before = state(model)
     ts.save(model, tmp_path / "model.thin")
     assert state(model) == before
-    others = ts.load(tmp_path / "model.thin"), copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    others = (
+        ts.load(tmp_path / "model.thin"),
+        copy.deepcopy(model),
+        pickle.loads(pickle.dumps(model)),
+    )
     for other in others:
         assert state(fed(other, updates[stop:])) == state(fed(make(), updates))
     assert state(model) == before

@@ -19,6 +19,7 @@ _KINDS = {
     "StreamingSVD": "tracking",
     "StreamingTucker": "tracking",
 }
+_INVALID = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
 class Saveable(Protocol):
@@ -41,8 +42,10 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ArchiveError(f"{path} is a compressed run; use thinstream.open or extract")
     content, arrays = bundle.read(path)
     try:
+        if "$kind" not in content:
+            raise ValueError("it has no kind")
         return _restore(content, arrays)
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+    except (*_INVALID, RecursionError, MemoryError) as error:
         raise ArchiveError(f"{path} is damaged: its model is not valid ({error!r})") from None
 
 

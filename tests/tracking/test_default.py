@@ -87,7 +87,9 @@ def changes(draw, order):
     return ts.Events(coords, values), summed(coords, values)
 
 
-@given(st.data(), st.sampled_from([2, 2, 3]), st.sampled_from([None, 3]), st.sampled_from([None, 4]))
+@given(
+    st.data(), st.sampled_from([2, 2, 3]), st.sampled_from([None, 3]), st.sampled_from([None, 4])
+)
 def test_any_mixture_of_updates_at_any_times(data, order, half_life, window):
     model, seen = model_of((2,) * order, half_life=half_life, window=window), []
     for change, array in data.draw(st.lists(changes(order), min_size=1, max_size=5)):

@@ -106,7 +106,9 @@ def test_the_rank_is_raised_and_lowered(tensor):
 
 
 @pytest.mark.parametrize("shape", [(40, 30), (15, 12, 9)])
-@pytest.mark.parametrize("options", [{}, {"half_life": 300}, {"window": 400}, {"window_events": 400}])
+@pytest.mark.parametrize(
+    "options", [{}, {"half_life": 300}, {"window": 400}, {"window_events": 400}]
+)
 def test_shards_merge_to_the_single_fit(rng, shape, options):
     coords, times, owner = drifting(rng, 1000, shape), np.arange(1000), rng.integers(0, 4, 1000)
     shards = [ts.StreamingTucker((3,) * len(shape), **options) for _ in range(5)]

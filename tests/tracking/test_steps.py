@@ -54,7 +54,9 @@ def assert_contracts(cells_class, xp, rng, shape):
         others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
         first = 2 * (len(shape) > 2)
-        xp.testing.assert_allclose(cells.contract(mode, first, size, others), expected[first:], atol=1e-11)
+        xp.testing.assert_allclose(
+            cells.contract(mode, first, size, others), expected[first:], atol=1e-11
+        )
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
         xp.testing.assert_allclose(cells.sums(mode, size, cells.values), sums, atol=1e-11)
 

@@ -1,6 +1,7 @@
 """A saved model: a zip of `manifest.json` and `.npy` members, checksummed and free of pickle."""
 
 import json
+import math
 import os
 import tokenize
 import zipfile
@@ -33,15 +34,15 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, NDArray[Any]]]:
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as bundle:
-                _verify(bundle)
+                _verify(bundle, os.fstat(file.fileno()).st_size)
                 manifest = json.loads(bundle.read(_MANIFEST))
                 if manifest["version"] <= FORMAT_VERSION:
                     return manifest["content"], {
-                        name.removesuffix(".npy"): np.lib.format.read_array(bundle.open(name))
-                        for name in bundle.namelist()
-                        if name != _MANIFEST
+                        member.filename.removesuffix(".npy"): _array(bundle, member)
+                        for member in bundle.infolist()
+                        if member.filename != _MANIFEST
                     }
-        except (*_DAMAGE, TypeError, tokenize.TokenError) as error:
+        except (*_DAMAGE, TypeError, SyntaxError, tokenize.TokenError) as error:
             raise ArchiveError(f"{path} is damaged, truncated or no .thin file: {error}") from None
     raise ArchiveError(
         f"{path} has format version {manifest['version']}, and this release reads up to "
@@ -49,9 +50,21 @@ def read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, NDArray[Any]]]:
     )
 
 
-def _verify(bundle: zipfile.ZipFile) -> None:
-    # Members are stored as they are, so a file can never expand beyond its own size.
-    if any(member.compress_type != zipfile.ZIP_STORED for member in bundle.infolist()):
+def _verify(bundle: zipfile.ZipFile, size: int) -> None:
+    """Members are stored as they are, side by side, so a file never expands beyond its size."""
+    members = bundle.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
         raise ValueError("it has a compressed member")
-    if (name := bundle.testzip()) is not None:
-        raise ValueError(f"{name} fails its checksum")
+    if sum(member.file_size for member in members) > size:
+        raise ValueError("its members are larger than the file")
+
+
+def _array(bundle: zipfile.ZipFile, member: zipfile.ZipInfo) -> NDArray[Any]:
+    with bundle.open(member) as data:
+        np.lib.format.read_magic(data)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(data)
+        # Reading a member to its very end is what checks its checksum.
+        if data.tell() + math.prod(shape) * dtype.itemsize != member.file_size:
+            raise ValueError(f"{member.filename} is not as long as it says")
+        data.seek(0)
+        return np.lib.format.read_array(data, allow_pickle=False)

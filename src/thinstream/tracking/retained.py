@@ -222,7 +222,7 @@ class Retained:
 
     def _rescale(self, time: float, peak: float) -> None:
         """Choose the scale at which a value `peak` at `time` is stored as about 1."""
-        shift = -round(math.log2(peak))
+        shift = -2 * round(math.log2(peak) / 2)  # even, so that its square root is exact
         self._multiply(2.0 ** min(shift - self._exponent(time), 500.0))
         self.tally["origin"], self.tally["shift"] = time, shift
 
@@ -298,7 +298,7 @@ class Retained:
         xp = self.xp if self.cells + holdings.dense.core.size >= _LARGE else np
         data = holdings.operand(xp)
         if data.gross2 < subspace.SMALLEST and (peak := holdings.peak()) > 0:
-            step = min(-round(math.log2(peak)), 500)  # all that was large has cancelled
+            step = min(-2 * round(math.log2(peak) / 2), 500)  # all that was large has cancelled
             self._multiply(2.0**step)
             self.tally["shift"] += step
             return self._refit(bases, (0.0, math.inf, goal[2]), seed)
