@@ -55,38 +55,49 @@ def merges(events: int) -> Iterator[list[object]]:
             yield [name, count, f"{ratio:.6f}", *costs, f"{1e3 * merging:.0f}"]
 
 
-def workers(files: int, rows: int) -> Iterator[list[object]]:
+def log(name: str, rows: int) -> pa.Table:
+    """DARPA, repeated if need be, has few distinct cells. In flows a fifth of the rows are new."""
+    if name == "flows":
+        return table(flows(events=rows))
+    names = pyarrow.csv.ReadOptions(column_names=["a", "b", "when", "label"])
+    once = pyarrow.csv.read_csv(DATA / "streams" / "darpa1998.csv.gz", names)
+    return pa.concat_tables([once] * (rows // len(once) + 1))
+
+
+def workers(name: str, files: int, rows: int) -> Iterator[list[object]]:
     from distributed import Client, LocalCluster
 
     where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{number}.csv") for number in range(files)]
-        for path, part in zip(paths, np.split(flows(events=files * rows), files), strict=True):
-            pyarrow.csv.write_csv(table(part), path)
+        whole = log(name, files * rows)
+        for number, path in enumerate(paths):
+            pyarrow.csv.write_csv(whole.slice(number * rows, rows), path)
         times = {}
         with LocalCluster(n_workers=2, threads_per_worker=1, **where) as cluster:
             client = Client(cluster)
+            client.run(pa.set_cpu_count, 1)  # a worker stands for one core
             for count in (2, 1):
                 cluster.scale(count)
                 while len(client.nthreads()) != count:
                     time.sleep(0.1)
-                ts.fit_shards(empty(), paths[:4], client)  # loads the compiled code
+                ts.fit_shards(empty(), paths[:2], client)  # loads the compiled code
                 times[count] = seconds(partial(ts.fit_shards, empty(), paths, client), 2)
             client.close()
-        alone = seconds(lambda: empty().read(paths).refresh(), 1)
     ratio = f"{times[1] / times[2]:.2f}"
-    yield [f"{files} x {rows:,}", f"{alone:.2f}", f"{times[1]:.2f}", f"{times[2]:.2f}", ratio]
+    yield [name, f"{files} x {rows:,}", f"{times[1]:.2f}", f"{times[2]:.2f}", ratio]
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["merge", "dask"])
     parser.add_argument("--events", type=int, default=1_000_000, help="in all, or in a Dask file")
+    parser.add_argument("--stream", choices=["darpa", "flows"], default="darpa", help="for Dask")
     parser.add_argument("--files", type=int, default=16)
     options = parser.parse_args(argv)
     if options.part == "merge":
         costs = ["cells a shard", "MB a shard", "ms to fit one", "ms to merge all"]
         print_table(["stream", "shards", "error / best", *costs], merges(options.events))
     else:
-        header = ["files x rows", "s, one process", "s, 1 worker", "s, 2 workers", "speed-up"]
-        print_table(header, workers(options.files, options.events))
+        header = ["stream", "files x rows", "s, 1 worker", "s, 2 workers", "speed-up"]
+        print_table(header, workers(options.stream, options.files, options.events))

@@ -87,7 +87,7 @@ class _Streaming(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         columns = copy.copy(self)  # learns the columns' names, so that a refusal changes nothing
         if _is_plain(X) and X.size:
             rows, columns.n_features_in_ = X, X.shape[1]
-            vars(columns).pop("feature_names_in_", None)
+            columns.__dict__.pop("feature_names_in_", None)
         else:
             rows = _checked(columns, X, reset=True, ensure_min_samples=int(whole))
         count, width = rows.shape

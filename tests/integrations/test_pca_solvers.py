@@ -16,7 +16,7 @@ SPECTRA = {
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
-@pytest.mark.parametrize("size", [1, 2, 30, 90, 260])
+@pytest.mark.parametrize("size", [1, 2, 30, 90, 260, 850])
 @pytest.mark.parametrize("operator", [False, True])
 def test_eigenpairs_are_the_planted_ones(rng, spectrum, size, operator):
     truth, count = np.sort(SPECTRA[spectrum](size))[::-1], min(size, 20)

@@ -260,8 +260,8 @@ def test_refitting_reading_and_pickling_change_nothing(rng, kind, width):
 
 
 def test_lapack_failing_to_converge_is_survived(rng, monkeypatch):
-    rows = rng.standard_normal((560, 600))
-    expected, failures = StreamingPCA(30).fit(rows), []
+    rows = rng.standard_normal((160, 200))
+    expected, failures = StreamingPCA(130).fit(rows), []
 
     def fail(*args, **options):
         failures.append(args)
@@ -269,7 +269,7 @@ def test_lapack_failing_to_converge_is_survived(rng, monkeypatch):
 
     for module, name in [(np.linalg, "eigh"), (np.linalg, "svd"), (scipy.linalg, "eigh")]:
         monkeypatch.setattr(module, name, fail)
-    assert_same_axes(StreamingPCA(30).fit(rows), expected)
+    assert_same_axes(StreamingPCA(130).fit(rows), expected)
     assert len(failures) == 2
 
 

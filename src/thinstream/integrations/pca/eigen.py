@@ -169,7 +169,7 @@ def _directly(gram: Floats, count: int) -> Pairs:
     values: Floats
     vectors: Floats
     size = len(gram)
-    if size <= min(400 + 4 * count, 800):
+    if size <= 800 and count <= 128:
         values, vectors = np.empty(count), np.empty((count, size))
         if _by_rotations(gram, values, vectors):
             return values, vectors
