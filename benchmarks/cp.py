@@ -29,7 +29,6 @@ STREAMS: dict[str, Callable[[Path], Stream]] = {
     "chicago-counts": partial(cp_streams.chicago, loss="poisson", rank=16, days=200, skip=10**6),
     "taxi-busy": partial(cp_streams.taxi, hours=200, busy=3),
     "email": cp_streams.email,
-    "darpa": cp_streams.darpa,
     "large": lambda data: planted_counts(),
     "gaussian": lambda data: planted_gaussian(),
 }
@@ -87,7 +86,9 @@ def default(names: list[str], data: Path) -> None:
 
 def published(names: list[str], data: Path) -> None:
     def rows() -> Rows:
-        for name, stream in load([name for name in names if name != "gaussian"], data):
+        for name, stream in load(
+            [name for name in names if name in ("flights", "chicago", "taxi", "large")], data
+        ):
             few = {
                 "notebook": 2 if name == "large" else 20,
                 "tuned": 20 if name == "large" else 200,

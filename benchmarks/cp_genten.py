@@ -54,13 +54,20 @@ TUNED = {
 }
 
 
-def for_rates(temporal: float, spatial: float) -> Settings:
-    """The effort that was best for flights, at other rates."""
+def _at_rates(temporal: float, spatial: float) -> Settings:
     tuned = TUNED["flights"]
     rates = {"temporal": temporal, "spatial": spatial}
     return tuned | {solve: tuned[solve] | {"rate": rate} for solve, rate in rates.items()}
 
 
+# The effort that suited flights, with the best of three temporal and then three spatial rates.
+TUNED |= {
+    "flights-presence": _at_rates(0.1, 3e-5),
+    "flights-aircraft": _at_rates(1.0, 3e-5),
+    "chicago-counts": _at_rates(1.0, 3e-5),
+    "email": _at_rates(1.0, 3e-5),
+    "taxi-busy": _at_rates(10.0, 3e-4),
+}
 # The settings of the example notebook that comes with GenTen.
 NOTEBOOK = sampled(
     (10000, 10000, 1000, 1000, 0.1, 100, 5),

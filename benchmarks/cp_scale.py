@@ -89,7 +89,7 @@ def main(argv: list[str]) -> None:
         return [min(times[::2]), min(times[1::2])]
 
     cases, rows = {}, []
-    for size, events in ((100, 1000), (2000, 100_000), (20_000, 100_000), (20_000, 1_000_000)):
+    for size, events in ((100, 1000), (2000, 200_000), (20_000, 1_000_000)):
         stream = planted_counts((size, size, 50), events, count=2, spread=0.2)
         name = f"{size:,} x {size:,} x 50, {events:,} events"
         cases[f"{name}, raw"] = stream.truth, _raw(stream), {}

@@ -102,15 +102,6 @@ def email(data: Path, days: int = 200) -> Stream:
     return _by_day("email-Eu", "poisson", 20, seconds // 86400, columns, days)
 
 
-def darpa(data: Path, hours: int = 200) -> Stream:
-    """Source x destination, by hour (DARPA 1998, MIT Lincoln Laboratory)."""
-    import pandas as pd
-
-    table = pd.read_csv(data / "streams/darpa1998.csv.gz", header=None, nrows=600_000)
-    columns = [pd.factorize(table[k])[0] for k in (0, 1)]
-    return _by_day("DARPA", "poisson", 10, table[2].str[:13], columns, hours)
-
-
 def planted_counts(
     shape: tuple[int, ...] = (20000, 20000, 50),
     events: int = 20000,

@@ -19,8 +19,8 @@ from benchmarks.harness import print_table, seconds
 from thinstream.algebra.products import mode_dot
 
 
-def decompose(snapshots: list[Any], tol: float) -> Any:
-    model = ts.StreamingHOSVD(tol)
+def decompose(snapshots: list[Any], tol: float, memory: str) -> Any:
+    model = ts.StreamingHOSVD(tol, memory=memory)
     for snapshot in snapshots:
         model.update(snapshot)
     result = model.result()
@@ -28,10 +28,10 @@ def decompose(snapshots: list[Any], tol: float) -> Any:
     return result
 
 
-def compress(snapshots: list[Any], tol: float, path: Path) -> None:
-    with ts.Compressor(path, tol=tol, relative_to="norm", mode="w") as out:
+def compress(snapshots: list[Any], tol: float, memory: str, path: Path) -> None:
+    with ts.Compressor(path, tol=tol, relative_to="norm", mode="w", memory=memory) as out:
         for snapshot in snapshots:
-            out.append(snapshot)
+            out.append({"x": snapshot})
 
 
 def true_error(tucker: Any, snapshots: list[Any]) -> float:
@@ -55,13 +55,17 @@ def rows(cupy: Any, options: argparse.Namespace, bandwidth: float) -> Iterator[l
             path = Path(folder) / "run.thin"
             jobs = {"StreamingHOSVD": decompose, "Compressor": partial(compress, path=path)}
             for name, job in jobs.items():
-                cpu = seconds(partial(job, host, options.tol), 2)
-                gpu = seconds(partial(job, device, options.tol), 2)
+                cpu = seconds(partial(job, host, options.tol, options.memory), 2)
+                gpu = seconds(partial(job, device, options.tol, options.memory), 2)
                 if job is decompose:
-                    tucker = decompose(device, options.tol)
+                    tucker = decompose(device, options.tol, options.memory)
                     result = f"{tucker.core.shape}, error {true_error(tucker, device):.2e}"
                 else:
-                    result = f"{path.stat().st_size / 1e6:.2f} MB"
+                    with ts.open(path) as run:
+                        pairs = list(zip(np.asarray(run["x"][::20]), host[::20], strict=True))
+                    lost = sum(((back - given) ** 2).sum() for back, given in pairs)
+                    error = np.sqrt(lost / sum((given**2).sum() for _, given in pairs))
+                    result = f"{path.stat().st_size / 1e6:.2f} MB, sampled error {error:.2e}"
                 yield [
                     f"12 x {size} x {size} x {options.steps}", f"{volume / 1e9:.1f}", name,
                     f"{cpu:.2f}", f"{gpu:.3f}", f"{cpu / gpu:.1f}", f"{volume / gpu / 1e9:.0f}",
@@ -74,6 +78,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[192, 512, 1024])
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--tol", type=float, default=1e-2)
+    parser.add_argument("--memory", default="4GB", help="for both sides")
     options = parser.parse_args(argv)
     try:
         import cupy

@@ -77,7 +77,7 @@ def figure3(source):
             "SparseBrand": event_seconds(started(ts.SparseBrand(5, 3), head, HALF_LIFE), tail, 3),
         }.items():
             curves.setdefault(name, []).append(spent)
-    axes = {"xlabel": "events in the matrix", "ylabel": "seconds an event, 3 an update"}
+    axes = {"xlabel": "events in the matrix", "ylabel": "seconds an event"}
     return counts, curves, axes | {"xscale": "log", "yscale": "log"}
 
 
@@ -143,7 +143,7 @@ def tensor_seconds(source):
     for rule in TENSOR_RULES.values():
         model = ts.StreamingTucker((4, 4, 4), rule=rule).update(exact(coords[:-2000]))
         spent.append(event_seconds(model, coords[-2000:]))
-    data, factors = exact(coords), model.result().factors
+    data, factors = exact(coords), model.update(ts.Events(coords[-2000:])).result().factors
     tensor = pyttb.sptensor(np.column_stack(data.coords), data.data[:, np.newaxis], data.shape)
     spent.append(
         seconds(lambda: pyttb.tucker_als(tensor, 4, maxiters=1, init=factors, printitn=0), 1)

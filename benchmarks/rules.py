@@ -52,7 +52,7 @@ def textbook_seconds(start, coords, group=1):
 
 def svds_seconds(matrix):
     matrix = matrix.tocsr()
-    return seconds(lambda: svds(matrix, RANK, solver="propack", rng=0))
+    return seconds(lambda: svds(matrix, RANK, tol=1e-2, solver="propack", rng=0))
 
 
 def started(rule, coords, half_life=None):
@@ -141,18 +141,25 @@ def accuracy():
     def rows():
         for source in ("DARPA", "email-Eu", "flows"):
             coords = stream(source)[:100_000]
-            for half_life in (None, HALF_LIFE):
-                data = exact(coords, half_life)
+            for half_life, window in ((None, None), (HALF_LIFE, None), (None, HALF_LIFE)):
+                data = exact(coords, half_life, window)
                 values = svds(data.tocsr(), RANK, rng=0, return_singular_vectors=False)
                 best = np.sqrt(1 - values @ values / (data.data @ data.data))
-                for name, rule in RULES.items():
-                    model = ts.StreamingSVD(RANK, half_life, rule=rule).update(ts.Events(coords))
-                    error = relative_error(model, data)
-                    figures = error, error / best, model.error_estimate, model.error
-                    yield source, half_life, name, *(f"{figure:.3g}" for figure in figures)
+                errors, models = [], []
+                for rule in RULES.values():
+                    models.append(ts.StreamingSVD(RANK, half_life, None, window, rule))
+                    for part in np.split(coords, 100):
+                        models[-1].update(ts.Events(part))
+                    errors.append(relative_error(models[-1], data))
+                ratios = (f"{error / best:.2f}" for error in errors)
+                figures = (
+                    f"{x:.3g}" for x in (errors[0], models[0].error_estimate, models[0].error)
+                )
+                yield source, half_life, window, *ratios, *figures
 
-    header = "true error", "over the best", "`error_estimate`", "`error`"
-    print_table(("first 100,000 events", "half-life", "rule", *header), rows())
+    print("\nError over the best possible, after 100,000 events; then Brand's own figures")
+    header = *RULES, "true error", "`error_estimate`", "`error`"
+    print_table(("stream", "half-life", "window", *header), rows())
 
 
 def main(argv):

@@ -111,7 +111,7 @@ def test_activity_adds_up_to_each_strength_and_shows_when(stream):
     times, activity = found.activity
     np.testing.assert_allclose(activity.sum(axis=1), stream.model.result().s, rtol=1e-6)
     early = activity[:, times < np.datetime64("2024-03-21T20")].sum(axis=1) / activity.sum(axis=1)
-    assert sorted(early.round(1)) == [0, 0, 1]
+    assert sorted(early) == pytest.approx([0, 0, 1], abs=0.25)  # the flood joins the first group
     assert found.volume.values.sum() == 6000
     assert found.errors.values[-1] == stream.model.error
 

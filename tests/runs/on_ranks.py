@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import xarray as xr
 from mpi4py import MPI
 
 import thinstream as ts
+from thinstream.compression import SegmentEncoder
 from thinstream.formats.fields import binary
 from thinstream.formats.fields.joining import open_fields
 
@@ -51,6 +53,25 @@ def uneven_and_empty_blocks():
             assert len(out) == 12
         assert within(f"{comm.size}.thin", data) > 0.6e-2
         assert ts.open(f"{comm.size}.thin")["energy"][...].tolist() == [t / 2 for t in range(12)]
+
+
+def a_quiet_block_gives_up_its_share_of_the_error():
+    for name, calm in [("level", 0 * Y), ("smooth", np.sin(X + T))]:
+        data = np.where(np.arange(21)[:, None] < 10, calm, DATA - 3 * Y)
+        with ts.Compressor(f"{name}.thin", 1e-2, comm=WORLD) as out:
+            for snapshot in data:
+                out.append(snapshot[rows(WORLD)])
+        assert within(f"{name}.thin", data) > 0.9e-2
+
+
+def a_failure_in_the_codec_reaches_every_rank():
+    with ts.Compressor("codec.thin", 1e-2, comm=WORLD) as out:
+        for snapshot in DATA:
+            out.append({"data": snapshot[rows(WORLD)], "twin": -snapshot[rows(WORLD)]})
+        broken = mock.patch.object(SegmentEncoder, "finish", side_effect=MemoryError("no room"))
+        with broken if WORLD.rank == 2 else nullcontext(), pytest.raises(MemoryError, match="room"):
+            out.flush()
+    within("codec.thin", -DATA, name="twin")
 
 
 def a_cartesian_grid_with_labels():
@@ -173,6 +194,8 @@ def files_are_split_and_resumed_on_any_ranks():
 
 if __name__ == "__main__":
     uneven_and_empty_blocks()
+    a_quiet_block_gives_up_its_share_of_the_error()
+    a_failure_in_the_codec_reaches_every_rank()
     a_cartesian_grid_with_labels()
     a_restart_on_other_ranks()
     a_refusal_on_one_rank_changes_nothing_on_any()

@@ -55,7 +55,7 @@ def slow_scores(keys, times):
     clock = np.cumsum(1 / np.maximum(np.arange(count) / 4, 1000))
     usual, norms = np.full((subjects, 3), 100.0), defaultdict(lambda: [0.0, 0.0, 0.5])
     strengths, factors, degrees, misfits = np.full(16, 20.0), {}, defaultdict(int), {}
-    bar, rate, rates, span = 2.0, 0.0, 0.0, 0.0
+    bar, streak, rate, rates, span = 2.0, 0, 0.0, 0.0, 0.0
     for n, row in enumerate(keys.tolist()):
         mine = np.array([keys[:n, m] == row[m] for m in range(subjects)])
         ages = n - np.arange(n)
@@ -69,7 +69,8 @@ def slow_scores(keys, times):
             for size, seen, pad in ((sizes[0], brief, 3), (sizes[1], short, 20))
         ]
         crowding = max(1, *(usual[:, 0] / usual[:, 2] / rooms[0]))
-        lasting = max(1, *((probation + 300) / (share * sizes[3] + 300)))
+        still = (short + 3) / (share * sizes[1] + 3)
+        lasting = max(1, *np.minimum((probation + 300) / (share * sizes[3] + 300), still**2))
         left = np.minimum(rooms[1] * usual[:, 2] / usual[:, 1], 1)
         learn = learned[n] = max(left.min() ** 3, 0.002)
         for m in range(subjects):
@@ -115,7 +116,9 @@ def slow_scores(keys, times):
         burst = (short[0] + 10) / (share[0] * sizes[1] + 10)
         flood = 1.2 * math.log(crowding * burst) + 2 * math.log(lasting) + 0.75 * math.log(haste)
         raised = max(flood - 1, 3 + 6 * math.log(flood / bar)) if flood > bar / 2 else flood - 1
-        bar = max(bar + learn * (0.002 + 30 / (n + 1001)) * ((flood > bar) - 0.01), 1)
+        streak = streak + 1 if flood > bar else 0
+        push = (flood > bar) / (1 + streak / 20) - 0.01
+        bar = max(bar + learn * (0.002 + 30 / (n + 1001)) * push, 1)
         scores[n] = np.logaddexp(raised, novelty)
     return scores
 

@@ -79,9 +79,20 @@ def _fail(message: str, code: int) -> int:
     return code
 
 
+def _reuse_freed_memory() -> None:
+    """glibc hands each block's buffers back to the kernel, only to fault their pages in again."""
+    if sys.platform == "linux" and not os.environ.get("NOMALLOPT"):
+        import ctypes
+
+        if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+            tune(-3, 8 << 20)  # M_MMAP_THRESHOLD
+            tune(-1, 32 << 20)  # M_TRIM_THRESHOLD
+
+
 def main() -> None:
     """The console script."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # Arrow's own keeps more memory
+    _reuse_freed_memory()
     # Numba's modules are many lasting objects, and searching them for cycles, while they load and
     # again at the exit, would take an eighth of a short run.
     gc.set_threshold(50_000)

@@ -146,7 +146,7 @@ class Reading:
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """`command` with an argument for each field of those of its arguments that are dataclasses."""
-    groups, parameters = {}, []
+    groups, parameters = {}, list[inspect.Parameter]()
     for name, parameter in inspect.signature(command).parameters.items():
         if is_dataclass(kind := parameter.annotation):
             groups[name] = (kind, fields := inspect.signature(parameter.annotation).parameters)

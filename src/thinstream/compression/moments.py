@@ -98,7 +98,7 @@ def _scan(values: Array, pivot: float, gain: float, out: Array | None) -> _Sums:
         shifted = (values if gain == 1 else values * gain) - pivot
         if out is not None:
             out[...] = xp.astype(shifted, out.dtype, copy=False)
-        sums = [xp.sum(shifted), shifted @ shifted, xp.min(values), xp.max(values)]
+        sums = [xp.sum(shifted), xp.sum(shifted * shifted), xp.min(values), xp.max(values)]
     total, squares, low, high = to_host(xp.stack(sums)).tolist()  # one wait for the device
     if math.isnan(squares):
         return _scan(values[~xp.isnan(values)], pivot, gain, None)

@@ -89,7 +89,7 @@ def _trial(values: Array, step: float) -> Trial:
         error, rounded = _magnitudes(values[span], step)
         error -= rounded
         nonzero = xp.astype(rounded > 0, error.dtype)
-        return sum_squares(error), float(error @ nonzero), float(xp.sum(nonzero))
+        return sum_squares(error), float(xp.sum(error * nonzero)), float(xp.sum(nonzero))
 
     parts = spans(values.shape[0], slab_size(values) * (4 if xp is np else 1))
     squares, excess, nonzeros = np.sum(each(values, sums, parts), axis=0).tolist()

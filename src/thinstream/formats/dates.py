@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import distinct, looked_up, to_arrow, to_numpy
+from thinstream.formats.buffers import distinct, looked_up, text_from_parts, text_parts, to_arrow, to_numpy
 from thinstream.formats.schema import DAY
 from thinstream.formats.spelling import Ambiguous, Readings, Spelling, Witnesses, disputed, settle
 
@@ -125,6 +125,9 @@ def pattern_expression(pattern: str) -> str:
 
 def _iso_times(text: pa.Array) -> Times | None:
     """The quick way, for a column that is ISO 8601 throughout."""
+    if len(text) and re.match(r"\d{4}/\d\d/", text[0].as_py()):  # as Argus writes them
+        offsets, data = text_parts(text)
+        text = text_from_parts(offsets, data.tobytes().replace(b"/", b"-"))
     for zone in (None, "UTC"):
         try:
             text[:1].cast(pa.timestamp("ns", zone))  # a cast that fails on every row is slow

@@ -165,7 +165,7 @@ class EventFiles:
             spellings.setdefault(name, Spelling(decimal_comma=mark == "," if mark else None))
         columns = dict(chunk.columns)
         if self.options.missing:
-            defaults = {schema.weight: "0"} | dict.fromkeys(
+            defaults = {schema.weight or "": "0"} | dict.fromkeys(
                 schema.label_columns, self.options.missing
             )
             for name in defaults.keys() & columns.keys():

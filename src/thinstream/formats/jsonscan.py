@@ -5,6 +5,8 @@ block at its first bad line. The helpers take addresses, and rely on the line fe
 to stop them.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +16,7 @@ from thinstream.formats.addresses import load, store, trailing_zeros
 GOOD, EMPTY, INVALID, TOO_DEEP, COMPOUND = range(5)  # a line; COMPOUND + c if column c is no scalar
 DEEPEST = 62
 _LONGEST_PATH = 1024
+_signed: Any = np.int64
 _ONES, _HIGH = np.uint64(0x0101010101010101), np.uint64(0x8080808080808080)
 _LINE_FEED, _QUOTE, _BACKSLASH, _COMMA, _COLON, _POINT, _MINUS, _PLUS, _ZERO = b'\n"\\,:.-+0'
 _OPEN, _CLOSE, _OPEN_LIST, _CLOSE_LIST = b"{}[]"
@@ -77,7 +80,7 @@ def _string_end(at: int) -> int:
         if not found:
             at += 8
             continue
-        at += np.int64(trailing_zeros(found)) >> 3
+        at += _signed(trailing_zeros(found)) >> 3
         if _byte(at) != _BACKSLASH:
             return at
         at += 1 + (_byte(at + 1) != _LINE_FEED)
@@ -89,7 +92,7 @@ def _past_digits(at: int) -> int:
         word = _word(at) ^ (_ONES * np.uint64(_ZERO))
         others = (((word & ~_HIGH) + _ONES * np.uint64(0x76)) | word) & _HIGH
         if others:
-            return at + (np.int64(trailing_zeros(others)) >> 3)
+            return at + (_signed(trailing_zeros(others)) >> 3)
         at += 8
 
 
@@ -132,12 +135,12 @@ def scan(
     column c is `text[c, offsets[c, i]:offsets[c, i + 1]]`: a string without its quotes, a number
     as written, or nothing for null. A row of `text` is as long as `data`. O(len(data)).
     """
-    columns, origin, names = len(text), np.int64(data.ctypes.data), np.int64(keys.ctypes.data)
+    columns, origin, names = len(text), _signed(data.ctypes.data), _signed(keys.ctypes.data)
     lengths = np.zeros(_LONGEST_PATH + 1, np.bool_)  # whether any key is this long
     for k in range(len(key_ends) - 1):
         lengths[min(key_ends[k + 1] - key_ends[k], _LONGEST_PATH)] = True
     path, prefixes = np.zeros(_LONGEST_PATH + 16, np.uint8), np.zeros(DEEPEST + 2, np.int64)
-    joined, at = np.int64(path.ctypes.data), origin
+    joined, at = _signed(path.ctypes.data), origin
     for line in range(len(ends)):
         for c in range(columns):
             offsets[c, line + 1] = offsets[c, line]
@@ -164,7 +167,7 @@ def scan(
                     break
                 at = stop + (first == _QUOTE)
                 if column >= 0:
-                    to = np.int64(text.ctypes.data) + column * text.shape[1] + offsets[column, line]
+                    to = _signed(text.ctypes.data) + column * text.shape[1] + offsets[column, line]
                     null = first == ord("n") or first == ord("N")
                     offsets[column, line + 1] = offsets[column, line] + _copy(
                         start, start if null else stop, to

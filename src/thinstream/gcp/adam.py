@@ -10,7 +10,8 @@ import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
 from thinstream.algebra.devices import library
-from thinstream.gcp.array_engine import ArrayEngine
+from thinstream.gcp import als
+from thinstream.gcp.cuda_engine import CudaEngine
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.evaluation import total_loss
 from thinstream.gcp.factors import (
@@ -24,7 +25,6 @@ from thinstream.gcp.factors import (
     with_spares,
 )
 from thinstream.gcp.history import History, Window
-from thinstream.gcp.least_squares import LeastSquares
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.options import Adam
 from thinstream.gcp.sampling import Sample, Sampler, sampled_gradient, sampled_loss
@@ -51,7 +51,7 @@ _EPS = 0.03  # of the mean value of a cell
 
 
 def engine_for(device: str) -> Engine:
-    return Engine() if device == "cpu" else ArrayEngine(library(device))
+    return Engine() if device == "cpu" else CudaEngine(library(device))
 
 
 class _Model:
@@ -339,7 +339,7 @@ def _gaussian_start(problem: Problem, tensor: Tensor) -> Factors:
     else:
         return _random_start(tensor, problem.rank, np.random.default_rng(problem.seed))
     squares = replace(problem, loss=Loss.named("gaussian", loss.nonnegative))
-    return LeastSquares.fit(squares, tensor._replace(values=values), None, Effort(100, 1e-4))
+    return als.fit(squares, tensor._replace(values=values), None, Effort(100, 1e-4))
 
 
 def _descend(

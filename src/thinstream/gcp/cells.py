@@ -25,7 +25,8 @@ def empty_table(count: int) -> NDArray[np.int32]:
 
 
 def slots(count: int) -> int:
-    return 4 << count.bit_length()
+    """A small table is kept emptier, since a taken slot costs a mispredicted branch."""
+    return (16 if count < 2048 else 4) << count.bit_length()
 
 
 @kernel(inline=True)

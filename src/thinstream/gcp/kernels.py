@@ -53,6 +53,29 @@ def model_values(rows: Floats, starts: Integers, coords: Integers, m: Floats) ->
         m[e] = total(value)
 
 
+@kernel(inline=True)
+def _one_mode(
+    rows: Floats,
+    starts: Integers,
+    coords: Integers,
+    y: Floats,
+    mode: int,
+    columns: tuple[int, int],
+    out: Floats,
+) -> None:
+    for e in range(len(coords)):
+        ahead = min(e + _AHEAD, len(coords) - 1)
+        for r in range(columns[0], columns[1], WIDTH):
+            product = spread(y[e])
+            for k in range(coords.shape[1]):
+                if k != mode:
+                    product = product * load(rows, starts[k] + coords[e, k], r)
+                    if rows.size > _CACHED:
+                        prefetch(rows, starts[k] + coords[ahead, k], r)
+            prefetch(out, coords[ahead, mode], r)
+            store(out, coords[e, mode], r, load(out, coords[e, mode], r) + product)
+
+
 @kernel()
 def mttkrp(
     rows: Floats,
@@ -68,6 +91,9 @@ def mttkrp(
     Done for these ranges of modes and columns; `out` begins at the first mode. O(n order rank).
     """
     order, (first, last) = coords.shape[1], modes
+    if last == first + 1:
+        _one_mode(rows, starts, coords, y, first, columns, out)
+        return
     after = np.empty((order, WIDTH))  # y times the product over the modes after k
     for e in range(len(coords)):
         for r in range(columns[0], columns[1], WIDTH):
@@ -76,8 +102,7 @@ def mttkrp(
                     i = starts[k] + coords[e + _AHEAD, k]
                     if first <= k < last:
                         prefetch(out, i - starts[first], r)
-                    if k != first or last > first + 1:
-                        prefetch(rows, i, r)
+                    prefetch(rows, i, r)
             product = spread(y[e])
             for k in range(order - 1, first, -1):
                 store(after, k, 0, product)

@@ -1,6 +1,7 @@
 """The open segment: snapshots that have been accepted and are not yet on disk."""
 
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from functools import reduce
 from typing import Any
 
@@ -13,6 +14,7 @@ from thinstream.compression import EncodedSegment, Moments, SegmentEncoder
 from thinstream.errors import InputError
 from thinstream.formats.fields import conventions
 from thinstream.runs import exact, resuming
+from thinstream.runs.balancing import Trade
 from thinstream.runs.figures import Figures, joined
 from thinstream.runs.gaps import Gaps, join_sides
 from thinstream.runs.ranks import Ranks
@@ -53,7 +55,7 @@ class OpenSegment:
         self._gaps = {name: Gaps(layout.variables[name]) for name in block if name in layout.coded}
         self._encoders: dict[Part, SegmentEncoder] = {}
         self._cells: dict[Part, int] = {}
-        self.longest, self._on_host = MOST_STEPS, True
+        self.longest, self._on_host, self._tol = MOST_STEPS, True, settings.tol
         total = sum(volume(cells) for name, cells in layout.whole().items() if name in layout.coded)
         for name, gaps in self._gaps.items():
             scale, offset = conventions.packing(layout.variables[name])
@@ -179,21 +181,33 @@ class OpenSegment:
         return found
 
     def _finish(self) -> dict[Part, EncodedSegment]:
-        """The tiles of a part share its budget, so that a quiet one is not coded too finely."""
-        tiles = self._by_part({part: encoder.moments for part, encoder in self._encoders.items()})
+        ranks, encoders = self._ranks, self._encoders
+        tiles = self._by_part({part: encoder.moments for part, encoder in encoders.items()})
+        grids = {part: reduce(Moments.join, own) for part, own in tiles.items() if len(own) > 1}
+        coded, failure = {}, None
+        for part, grid in grids.items():
+            unit = self._tol * grid.std
+            if unit and 2 * len(tiles[part]) > ranks.size:  # or most ranks would only wait
+                with closing(Trade(ranks, unit)) as trade:
+                    try:
+                        if part in encoders and failure is None:
+                            coded[part] = encoders[part].finish(grid, trade)
+                    except Exception as error:  # the other ranks still count on every trade
+                        failure = error
 
         def finish(part: Part) -> EncodedSegment:
-            grid = reduce(Moments.join, tiles[part]) if len(tiles[part]) > 1 else None
-            return self._encoders[part].finish(grid)
+            return encoders[part].finish(grids.get(part))
 
         # Whole parts side by side use the cores better than the codec can inside one, if they are
         # even. A device's current stream belongs to the calling thread.
-        cells, parts = list(self._cells.values()), list(self._encoders)
-        even = max(cells, default=0) * threads.count() <= 1.25 * sum(cells)
-        with self._ranks.agreeing():
-            done = threads.each(finish, parts) if even and self._on_host else map(finish, parts)
-            coded = dict(zip(parts, done, strict=True))
-        return coded
+        rest = {part: cells for part, cells in self._cells.items() if part not in coded}
+        even = max(rest.values(), default=0) * threads.count() <= 1.25 * sum(rest.values())
+        with ranks.agreeing():
+            if failure is not None:
+                raise failure
+            done = threads.each(finish, rest) if even and self._on_host else map(finish, rest)
+            coded |= zip(rest, done, strict=True)
+        return {part: coded[part] for part in encoders}
 
 
 def packed(

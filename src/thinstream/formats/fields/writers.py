@@ -250,6 +250,9 @@ def _zarr(fields: Fields, path: Path) -> None:
                 shape=variable.with_time(variable.shape, fields.length),
                 dtype=str if dtype.hasobject else dtype,
                 chunks=chunks,
+                compressors=zarr.codecs.BloscCodec(
+                    cname="lz4"
+                ),  # the default is slower than we are
                 dimension_names=variable.with_time(variable.dims, fields.time_dim),
                 attributes=plain(attrs),
             )

@@ -82,7 +82,7 @@ class Episodes:
         kinds, subjects = reasons["kind"][hot], reasons["subject"][hot]
         keys = np.zeros(len(hot), np.uint64)
         for mode, hashes in enumerate(labels):
-            blamed = ((subjects == 0) | (subjects == mode + 1)) & (kinds != KINDS.index("rate"))
+            blamed = ((subjects == 0) | (subjects >> mode & 1 > 0)) & (kinds != KINDS.index("rate"))
             keys += hashes.take(hot) * blamed * np.uint64(2 * mode + 3)
         keys += kinds
         order = np.argsort(keys, kind="stable")
@@ -138,7 +138,9 @@ def _joined(one: Episode, other: Episode) -> Episode:
 def _blamed(episode: Episode) -> list[int]:
     if KINDS[episode.kind] == "rate":
         return []
-    return [episode.subject - 1] if episode.subject else list(range(len(episode.labels)))
+    return [
+        m for m in range(len(episode.labels)) if not episode.subject or episode.subject >> m & 1
+    ]
 
 
 def _related(one: Episode, other: Episode) -> bool:
@@ -162,6 +164,7 @@ def _alert(group: list[Episode], modes: Sequence[str], dated: bool) -> Alert:
     who = ", ".join(
         f"{mode_name(modes[mode])} = {shortened(whole.labels[mode])}" for mode in _blamed(whole)
     )
+    who += " each" * (whole.subject.bit_count() > 1)
     kind, seen, expected = KINDS[whole.kind], figure_text(whole.seen), figure_text(whole.expected)
     reason = {
         "flood": f"{who} had {seen} of the last 300 rows, expected {expected}",

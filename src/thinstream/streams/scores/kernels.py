@@ -140,11 +140,12 @@ def _weight(records: Records, numbers: Any, tally: Any, weight: float) -> tuple[
         label.mean += max(1 / (label.total + 1), 0.01) * (value - label.mean)
     tally.mean += step * (value - tally.mean)
     known = min(cell.total, 50.0) if cell.variance else 0.0
-    mean = (known * cell.mean + 0.5 * mean / (len(numbers) - 1)) / (known + 0.5)
+    mean = cell.mean + (mean / (len(numbers) - 1) - cell.mean) / (1 + known) ** 2
     pooled = tally.old_variance if known else tally.new_variance
-    variance = (known * cell.variance + 8 * pooled) / (known + 8) + 1e-8
+    variance = (known * cell.variance + 4 * pooled) / (known + 4) + 1e-8
     square = min((value - mean) ** 2, 25 * variance if tally.weighed > 30 else math.inf)
-    cell.mean = mean + math.copysign(math.sqrt(square), value - mean) / (known + 1)
+    clipped = mean + math.copysign(math.sqrt(square), value - mean) if known > 3 else value
+    cell.mean += (clipped - cell.mean) / (known + 1)
     cell.variance += (square + 1e-9 - cell.variance) / (known + 1)
     if known:
         tally.old_variance += max(step, 0.005) * (square - pooled)
@@ -192,7 +193,8 @@ def _novelty(
         terms -= 4.8 / (1 + settled) + 3.6 * around / (around + 1)
         least = min(least, surge)
         if surge > most:
-            most, reason.subject, reason.seen, reason.expected = surge, m, seen + novel, lately
+            most, reason.subject = surge, 1 << m >> 1
+            reason.seen, reason.expected = seen + novel, lately
     normal = _settled(cell) / (tally.total + 100)
     reason.kind = at.NOVELTY
     if most < 3:
@@ -209,26 +211,28 @@ def _novelty(
 def _against_bar(tally: Any, flood: float, learn: float) -> float:
     """Where bursts are rare, a small one says as much as a large one elsewhere.
 
-    The bar follows the 99th percentile.
+    The bar follows the 99th percentile, in which one long burst counts for less than many short.
     """
     bar, step = tally.burst_bar, learn * (0.002 + 30 / (tally.rows + 1000))
-    tally.burst_bar = max(bar + step * ((flood > bar) - 0.01), 1.0)
+    tally.streak = tally.streak + 1 if flood > bar else 0.0
+    tally.burst_bar = max(bar + step * ((flood > bar) / (1 + tally.streak / 20) - 0.01), 1.0)
     return max(flood - 1, 3 + 6 * math.log(flood / bar)) if flood > bar / 2 else flood - 1
 
 
 @_inline
 def _blame_flood(records: Records, numbers: Any, tally: Any, usual: Any, reason: Any) -> None:
+    """Blame the cell if it is about as far above the typical as a label, or else such labels."""
     most = 0.0
     for m in range(len(numbers)):
         record = records[numbers[m]]
         share = _share(record, tally)
-        typical = tally.short * (1 - (1 - share) * usual[m, 1] / usual[m, 2])
-        # Between a cell and a label that are about as far above the typical, the cell says more.
-        excess = (record.short - typical) * (1.0 if m else 1.15)
-        excess *= max(record.short - typical, 0.0) / (record.short + 1)
-        if excess > most or not m:
-            most, reason.subject = excess, m
+        above = record.short - tally.short * (1 - (1 - share) * usual[m, 1] / usual[m, 2])
+        excess = above * max(above, 0.0) / (record.short + 1)
+        if excess > 1.15 * most or not m:
+            most, reason.subject = excess, 1 << m >> 1
             reason.seen, reason.expected = record.short + 1, share * tally.short
+        elif reason.subject and 1.15 * excess > most:
+            reason.subject |= 1 << m >> 1
     reason.kind = at.FLOOD
 
 
@@ -287,7 +291,9 @@ def score(
                 (tally.short - record.short + 20) / (tally.short * (1 - share) + 20), 1
             )
             crowding = max(crowding, usual[m, 0] / (usual[m, 2] * rooms[m, 0]))
-            lasting = max(lasting, (record.probation + 300) / (share * tally.probation + 300))
+            above = (record.probation + 300) / (share * tally.probation + 300)
+            still = (record.short + 3) / (share * tally.short + 3)
+            lasting = max(lasting, min(above, still**2))
             room = rooms[m, 1] * usual[m, 2] / usual[m, 1]
             if room < least:
                 least, next_least, fullest = room, least, m

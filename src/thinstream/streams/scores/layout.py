@@ -36,18 +36,18 @@ RECORD = np.dtype(
         ),
         ("factor", "f4", RANK),
     ],
-    align=True,
 )
 TALLY = np.dtype(
     [
         *_fields(
             i8="records",
             f8="rows cells clock total pending brief short long probation time gap rate usual_rate timed "
-            "weighed log_scale mean new_variance old_variance weight_bar burst_bar",
+            "weighed log_scale mean new_variance old_variance "
+            "weight_bar burst_bar streak",
         ),
         ("strengths", "f8", RANK),
     ]
 )
 MOMENTS = np.dtype(_fields(f8="count mean variance"))
-# Why an event has its score. `subject` is 0 for the cell, and m + 1 for the label in mode m.
-REASON = np.dtype(_fields(f4="seen expected", u2="kind subject"))
+# Why an event has its score. `subject` is 0 for the cell, or has bit m for the label in mode m.
+REASON = np.dtype(_fields(f4="seen expected", u4="kind subject"))
