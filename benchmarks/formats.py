@@ -65,14 +65,18 @@ def write(path: Path, count: int, hosts: int) -> None:
         "ttb": f"sptensor\n2\n{hosts} {hosts}\n{count}",
         "mtx": f"%%MatrixMarket matrix coordinate integer general\n{hosts} {hosts} {count}",
     }
-    separator = "\t" if kind in ("tsv", "zeek", "snap") else " " if kind in ("tns", "ttb", "mtx") else ","
+    separator = (
+        "\t" if kind in ("tsv", "zeek", "snap") else " " if kind in ("tns", "ttb", "mtx") else ","
+    )
     with path.open("wb") as file:
         if kind == "jsonl":
             for batch in table.to_batches(500_000):
                 text = [column.cast(pa.string()) for column in batch.columns]
                 glue = ['{"ts":', ',"src":"', '","dst":"', '","proto":"', '","bytes":']
                 pieces = [piece for pair in zip(glue, text, strict=True) for piece in pair]
-                file.write("".join(pc.binary_join_element_wise(*pieces, "}\n", "").to_pylist()).encode())
+                file.write(
+                    "".join(pc.binary_join_element_wise(*pieces, "}\n", "").to_pylist()).encode()
+                )
             return
         file.write(f"{headers.get(kind, separator.join(table.column_names))}\n".encode())
         form = csv.WriteOptions(include_header=False, delimiter=separator, quoting_style="none")
@@ -90,7 +94,9 @@ def main(argv: list[str]) -> None:
 
     def written(folder: Path, kind: str) -> Path:
         path = folder / f"rows.{kind}"
-        if not path.exists():  # in a process of its own, since a child's peak memory starts from ours
+        if (
+            not path.exists()
+        ):  # in a process of its own, since a child's peak memory starts from ours
             call = f"write(Path({str(path)!r}), {args.rows}, {args.hosts})"
             cost([sys.executable, "-c", f"from benchmarks.formats import *; {call}"])
         return path

@@ -40,7 +40,7 @@ class Echo:
     def Get_size(self) -> int:
         return self.size
 
-    def Dup(self) -> "Echo":
+    def Dup(self) -> Echo:
         return self
 
     def Free(self) -> None:

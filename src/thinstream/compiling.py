@@ -79,6 +79,6 @@ def compiled_as(compiled: Callable[..., Any]) -> Callable[[Function], Function]:
     return register
 
 
-def shared(function: Function) -> Function:
+def shared[Function: Callable[..., Any]](function: Function) -> Function:
     """Leave `function` as it is for Python, and let kernels call it too."""
     return cast(Function, extending.register_jitable(error_model="numpy")(function))

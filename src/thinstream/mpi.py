@@ -12,7 +12,7 @@ from thinstream.errors import InputError
 Summed = TypeVar("Summed", bound=np.ndarray[Any, Any])
 
 
-def total(comm: Any, array: Summed) -> Summed:
+def total[Summed: np.ndarray[Any, Any]](comm: Any, array: Summed) -> Summed:
     """The sum of `array` over the ranks, on each of them."""
     if comm is None:
         return array

@@ -65,7 +65,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "thinstream")
 
 
-def each(job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def each[Item, Result](job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`[job(item) for item in items]`, on `count()` threads; in turn if the pool is in use.
 
     Handing over costs about 0.1 ms, so an item should be a millisecond's work or more.

@@ -1,13 +1,13 @@
 """Arrays of any library that follows the array API standard, on the host or on a GPU."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = Any  # the standard defines no static type
-Floats: TypeAlias = NDArray[np.floating]
-Integers: TypeAlias = NDArray[np.integer]
+type Array = Any  # the standard defines no static type
+type Floats = NDArray[np.floating]
+type Integers = NDArray[np.integer]
 
 
 def namespace(array: Array) -> Any:

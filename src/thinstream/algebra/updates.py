@@ -87,7 +87,7 @@ class Events:
             self.times = _per_event("times", times, len(self)).astype(np.float64, copy=False)
 
     @classmethod
-    def from_sparse(cls, array: Any, time: float | None = None) -> "Events":
+    def from_sparse(cls, array: Any, time: float | None = None) -> Events:
         """The stored entries of a SciPy sparse array, all at `time`."""
         coo = array.tocoo()
         return cls(np.column_stack(coo.coords), coo.data, time)

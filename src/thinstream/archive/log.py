@@ -214,7 +214,7 @@ def lock(file: BinaryIO, path: str | os.PathLike[str]) -> None:
             import fcntl
 
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
+    except BlockingIOError, PermissionError:
         raise InputError(f"{path} is being written by another process") from None
     except OSError as error:  # cluster file systems are often mounted without locks
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
@@ -260,7 +260,7 @@ def _read_record(file: BinaryIO, offset: int, limit: int) -> Record | None:
     try:
         text = zlib.decompressobj(-15, zdict=_WORDS).decompress(data[table_size:], LONGEST_NOTE)
         note = json.loads(text)
-    except (zlib.error, ValueError, RecursionError):
+    except zlib.error, ValueError, RecursionError:
         return None
     places = bytearray()
     for length, checksum in _BLOB.iter_unpack(data[:table_size]):

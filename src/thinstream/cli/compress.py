@@ -102,7 +102,7 @@ def compress(
 
 
 @contextmanager
-def _ranks(mpi: bool) -> Iterator["Ranks"]:
+def _ranks(mpi: bool) -> Iterator[Ranks]:
     """Errors are raised on all ranks, and rank 0 alone reports them."""
     launched = max(int(os.environ.get(name, "1")) for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE"))
     comm = _world() if mpi else None
@@ -126,7 +126,7 @@ def _world() -> Any:
 
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError):
+    except ImportError, RuntimeError:
         raise InputError(
             "--mpi needs mpi4py and an MPI library: pip install mpi4py mpich"
         ) from None
@@ -184,7 +184,7 @@ def _snapshots_in(path: Path) -> int:
 
     try:
         return len(runs.open(path))
-    except (InputError, OSError):
+    except InputError, OSError:
         return 0
 
 
@@ -192,7 +192,7 @@ class _Stopped(Exit):
     """A signal asked the command to stop."""
 
 
-def _add(out: "Compressor", inputs: "list[Fields]", ranks: "Ranks") -> int:
+def _add(out: Compressor, inputs: list[Fields], ranks: Ranks) -> int:
     """Returns how many snapshots were skipped."""
     total = sum(fields.length for fields in inputs)
     bar = nullcontext(lambda _: None) if ranks.rank else progress("Compressing", total)

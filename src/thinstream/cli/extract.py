@@ -90,7 +90,7 @@ def extract(
     say(f"Wrote {count} of {shown} to {output} ({size_text(total)}, {summary['seconds']:.1f} s).")
 
 
-def variable_names(run: "Run", given: list[str] | None) -> list[str]:
+def variable_names(run: Run, given: list[str] | None) -> list[str]:
     """Names from repeated or comma-separated options. A name may itself hold a comma."""
     names = [
         n
@@ -100,7 +100,7 @@ def variable_names(run: "Run", given: list[str] | None) -> list[str]:
     return [run[name].name for name in dict.fromkeys(names)]
 
 
-def _box(run: "Run", names: list[str], text: str) -> dict[str, slice]:
+def _box(run: Run, names: list[str], text: str) -> dict[str, slice]:
     candidates = (run[name].stored for name in names or run.data_names() or run.variables)
     dims = max((variable.dims for variable in candidates), key=len)
     ranges = {}

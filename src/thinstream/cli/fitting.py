@@ -41,7 +41,7 @@ def fit(recipe: Recipe, running: Running, scheduler: str | None = None) -> None:
     _report(stream, running, stream.rows - before, time.perf_counter() - started)
 
 
-def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> "Stream":
+def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> Stream:
     from thinstream.cli.merge import fit_on_cluster
 
     for name in ("resume", "follow", "scores", "checkpoint_every", "status_every"):
@@ -53,7 +53,7 @@ def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> "Stream":
     return stream
 
 
-def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple["Stream", int]:
+def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, int]:
     """The stream, finished and saved, and how many rows it had to begin with."""
     output, stream = running.output, None
     status, checkpoints = Status(running.status_every), Checkpoints(running)
@@ -100,7 +100,7 @@ def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple["Stream",
     return stream, before
 
 
-def _feeder(stream: "Stream", files: EventFiles, running: Running, stack: ExitStack) -> "Feeder":
+def _feeder(stream: Stream, files: EventFiles, running: Running, stack: ExitStack) -> Feeder:
     from thinstream.streams.audit import Audit
     from thinstream.streams.feeding import Feeder
 
@@ -120,7 +120,7 @@ def _feeder(stream: "Stream", files: EventFiles, running: Running, stack: ExitSt
 
 
 def _run(
-    run: Callable[[], None], feeder: "Feeder", checkpoints: Checkpoints, signals: list[int]
+    run: Callable[[], None], feeder: Feeder, checkpoints: Checkpoints, signals: list[int]
 ) -> None:
     """A signal is how a live feed ends. Any other stop keeps the work so far, and is a failure."""
     try:
@@ -137,7 +137,7 @@ def _run(
         raise
 
 
-def _finish(stream: "Stream", running: Running) -> None:
+def _finish(stream: Stream, running: Running) -> None:
     notes, slicer = stream.ledger.notes, stream.slicer
     if notes.get("finished") != stream.rows:  # a second refresh would move the last digits
         stream.refresh()
@@ -149,7 +149,7 @@ def _finish(stream: "Stream", running: Running) -> None:
             slicer.audit = None
 
 
-def _report(stream: "Stream", running: Running, rows: int, seconds: float) -> None:
+def _report(stream: Stream, running: Running, rows: int, seconds: float) -> None:
     summary, output, bad = summarise(stream, running.top), running.output, stream.ledger.bad_rows
     if running.as_json:
         run: dict[str, Any] = {

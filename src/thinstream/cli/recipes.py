@@ -27,7 +27,7 @@ class Recipe:
     kind: str
     model: dict[str, Any]  # the arguments of `kind`, with a rule by its name
 
-    def stream(self, device: str) -> "Stream":
+    def stream(self, device: str) -> Stream:
         """An empty one."""
         arguments, schema = dict(self.model), asdict(self.schema)
         if (rule := arguments.pop("rule", "default")) != "default":
@@ -38,7 +38,7 @@ class Recipe:
         stream.ledger.notes["model"] = self.model
         return stream
 
-    def resumed(self, path: Path, device: str) -> "Stream":
+    def resumed(self, path: Path, device: str) -> Stream:
         """The stream in `path`, which must have been made with these settings."""
         from thinstream.cli.run_info import is_run
 
@@ -66,7 +66,7 @@ class Recipe:
         return saved
 
 
-def _settings(stream: "Stream") -> dict[str, Any]:
+def _settings(stream: Stream) -> dict[str, Any]:
     """By the names of their options."""
     model, schema, given = stream.model, stream.schema, stream.ledger.notes.get("model", {})
     found = {

@@ -92,7 +92,7 @@ class Checkpoints:
         self._due, self._commits = time.monotonic() + self.every, 0
         self._wrote_partial = False
 
-    def tick(self, feeder: "Feeder") -> None:
+    def tick(self, feeder: Feeder) -> None:
         if time.monotonic() >= self._due and feeder.commits > self._commits and feeder.settled:
             try:
                 self._save(feeder, self._spared and not feeder.files.live)
@@ -100,16 +100,16 @@ class Checkpoints:
                 warn(f"warning: no checkpoint in {error.filename}: {error.strerror}")
             self._due = time.monotonic() + self.every
 
-    def interrupted(self, feeder: "Feeder") -> str:
+    def interrupted(self, feeder: Feeder) -> str:
         """Save, and return the end of a message."""
         return self._kept(feeder, self._spared) if feeder.settled else ""
 
-    def failed(self, feeder: "Feeder") -> str:
+    def failed(self, feeder: Feeder) -> str:
         if feeder.settled and feeder.commits and feeder.stream.rows:
             return self._kept(feeder, not self.resume)
         return ""
 
-    def finish(self, stream: "Stream") -> None:
+    def finish(self, stream: Stream) -> None:
         if self.output:
             persistence.save(stream, self.output)
             if self._wrote_partial:
@@ -119,7 +119,7 @@ class Checkpoints:
     def _partial(self) -> Path:
         return Path(f"{self.output}.partial")
 
-    def _kept(self, feeder: "Feeder", partial: bool) -> str:
+    def _kept(self, feeder: Feeder, partial: bool) -> str:
         if self.output is None:
             return ""
         rows = f"{feeder.stream.rows:,} row{'s' * (feeder.stream.rows != 1)}"
@@ -134,7 +134,7 @@ class Checkpoints:
             return f"; {self._partial} has the {rows} so far (rename it to --resume from there)"
         return f"; {self.output} has the {rows} so far, and --resume goes on from there"
 
-    def _save(self, feeder: "Feeder", partial: bool) -> None:
+    def _save(self, feeder: Feeder, partial: bool) -> None:
         if self.output:
             persistence.save(feeder.stream, self._partial if partial else self.output)
             self.rows, self._commits = feeder.stream.rows, feeder.commits
@@ -149,7 +149,7 @@ class Status:
         self._last, self._rows = time.monotonic(), -1
         self._due = self._last + (self.every or math.inf)
 
-    def tick(self, stream: "Stream", checkpoint_rows: int | None) -> None:
+    def tick(self, stream: Stream, checkpoint_rows: int | None) -> None:
         now, model = time.monotonic(), stream.model
         self._rows = stream.rows if self._rows < 0 else self._rows
         if now < self._due or self.every is None:

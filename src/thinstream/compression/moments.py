@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     low: float = 0.0
     high: float = 0.0
 
-    def join(self, other: "Moments") -> "Moments":
+    def join(self, other: Moments) -> Moments:
         if not self.cells or not other.cells:
             return self if self.cells else other
         cells = self.cells + other.cells

@@ -27,7 +27,9 @@ def slab_size(tensor: Array) -> int:
     return _HOST_SLAB if isinstance(tensor, np.ndarray) else _DEVICE_SLAB
 
 
-def each(tensor: Array, job: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def each[Item, Result](
+    tensor: Array, job: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     """`job` on each item: in threads on the host. A device's queue belongs to the caller."""
     return threads.each(job, items) if isinstance(tensor, np.ndarray) else list(map(job, items))
 

@@ -47,7 +47,7 @@ class ReadOptions:
             try:
                 "".encode(self.encoding)
                 object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
-            except (LookupError, ValueError):
+            except LookupError, ValueError:
                 raise InputError(
                     f"unknown encoding {self.encoding!r}; try utf-8, utf-16 or cp1252"
                 ) from None
@@ -102,7 +102,7 @@ class Chunk(NamedTuple):
             return self.refused[bad].text
         return self.text(number - bad)
 
-    def split(self, count: int) -> tuple["Chunk", "Chunk"]:
+    def split(self, count: int) -> tuple[Chunk, Chunk]:
         count = min(max(count, 0), self.size)
         bad = self._refused_before(count)
         return self._from(0, count - bad, self.refused[:bad]), self._from(
@@ -112,7 +112,7 @@ class Chunk(NamedTuple):
     def _refused_before(self, number: int) -> int:
         return int(np.searchsorted(self.gaps() + np.arange(len(self.refused)), number))
 
-    def _from(self, start: int, stop: int | None, refused: list[BadRow]) -> "Chunk":
+    def _from(self, start: int, stop: int | None, refused: list[BadRow]) -> Chunk:
         return self._replace(
             columns={name: column[start:stop] for name, column in self.columns.items()},
             lines=self.lines[start:stop],
@@ -120,7 +120,7 @@ class Chunk(NamedTuple):
             refused=refused,
         )
 
-    def taking(self, rows: NDArray[Any]) -> "Chunk":
+    def taking(self, rows: NDArray[Any]) -> Chunk:
         positions = to_arrow(rows)
         return self._replace(
             columns={name: column.take(positions) for name, column in self.columns.items()},
@@ -128,7 +128,7 @@ class Chunk(NamedTuple):
             text=lambda row: self.text(int(rows[row])),
         )
 
-    def refusing(self, faults: Mapping[int, tuple[str | None, str]]) -> "Chunk":
+    def refusing(self, faults: Mapping[int, tuple[str | None, str]]) -> Chunk:
         """With these rows refused, each with its column and reason."""
         if not faults:
             return self

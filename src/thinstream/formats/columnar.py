@@ -107,7 +107,7 @@ def _labels(file: str, name: str, column: pa.Array) -> pa.Array:
             )
         column = column.dictionary_encode()
         return trimmed(coded(column.indices, column.dictionary.cast(TEXT)))
-    except (pa.ArrowException, InputError):
+    except pa.ArrowException, InputError:
         raise InputError(f"{file}: column {name} holds {column.type}, not labels") from None
 
 

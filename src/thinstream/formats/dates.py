@@ -9,7 +9,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import distinct, looked_up, text_from_parts, text_parts, to_arrow, to_numpy
+from thinstream.formats.buffers import (
+    distinct,
+    looked_up,
+    text_from_parts,
+    text_parts,
+    to_arrow,
+    to_numpy,
+)
 from thinstream.formats.schema import DAY
 from thinstream.formats.spelling import Ambiguous, Readings, Spelling, Witnesses, disputed, settle
 

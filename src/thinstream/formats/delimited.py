@@ -46,7 +46,7 @@ class Dialect:
         """Labels repeat, so what follows works on their distinct values. Times may not."""
         return name in self.schema.label_columns
 
-    def not_data(self, records: "Records") -> set[int]:
+    def not_data(self, records: Records) -> set[int]:
         """The records that are empty, comments or the header again."""
         layout = records.layout
         filler = b' \t"\n' + layout.separator.encode()

@@ -46,7 +46,7 @@ class Clock(NamedTuple):
     first_slice: float = -math.inf  # that is not closed
 
     @classmethod
-    def under(cls, half_life: float | None, window: float | None, now: float | None) -> "Clock":
+    def under(cls, half_life: float | None, window: float | None, now: float | None) -> Clock:
         horizon = min(filter(None, [10 * (half_life or 0), window]), default=None)
         return cls(horizon, -math.inf if now is None else now)
 

@@ -107,7 +107,7 @@ def _fault(status: int, text: str, wanted: list[str]) -> tuple[str | None, str]:
         json.loads(text)
     except json.JSONDecodeError as error:
         detail = f" ({error.msg.removesuffix(' at')} at character {error.colno})"
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     return None, f"the line is not one JSON object{detail}"
 

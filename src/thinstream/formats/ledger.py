@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     # from that row on, only rows before that slice have been taken.
     unfinished: tuple[int, int] | None = None
 
-    def after(self, chunk: Chunk, start: int) -> "Entry":
+    def after(self, chunk: Chunk, start: int) -> Entry:
         """With `chunk` taken, whose first row is number `start`."""
         last = chunk.size - 1
         anchor = Sample.of(start + last, chunk.row_text(last)) if chunk.size else self.anchor
@@ -77,7 +77,7 @@ class Ledger:
         self.entries[entry.number : entry.number + 1] = [entry]
 
     @classmethod
-    def joined(cls, ledgers: Iterable["Ledger"]) -> "Ledger":
+    def joined(cls, ledgers: Iterable[Ledger]) -> Ledger:
         """That of a model merged from others."""
         whole = cls()
         for ledger in ledgers:

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     entry: Entry  # once all of them are taken
     first: Sample | None  # the anchor until then
 
-    def split(self, count: int) -> tuple["Part", "Part"]:
+    def split(self, count: int) -> tuple[Part, Part]:
         """Before and after the first `count` good rows."""
         bad = int(np.searchsorted(self.gaps, count))
         rest = Part(self.rows.part(count), self.bad[bad:], self.gaps[bad:] - count, *self[3:])
@@ -45,23 +45,23 @@ class Piece(NamedTuple):
     entry: Entry
 
     @classmethod
-    def empty(cls, entry: Entry) -> "Piece":
+    def empty(cls, entry: Entry) -> Piece:
         nothing = Rows(pa.Table.from_arrays([], []))
         return cls(Chunk(entry.name, {}, np.empty(0, np.int64), str, []), nothing, entry)
 
-    def refusing(self, rows: NDArray[Any], column: str | None, reasons: Iterable[str]) -> "Piece":
+    def refusing(self, rows: NDArray[Any], column: str | None, reasons: Iterable[str]) -> Piece:
         faults = {row: (column, reason) for row, reason in zip(rows.tolist(), reasons, strict=True)}
         kept = to_arrow(np.delete(np.arange(self.rows.size), rows))
         table = self.rows.table.take(kept)
         return Piece(self.chunk.refusing(faults), Rows(table, self.rows.dated), self.entry)
 
-    def again(self, first_slice: int) -> "Piece":
+    def again(self, first_slice: int) -> Piece:
         """What an interrupted run had yet to give its model. It had counted all the rows."""
         kept = np.flatnonzero(to_numpy(self.rows.table["slice"]) >= first_slice)
         rows = Rows(self.rows.table.take(to_arrow(kept)), self.rows.dated)
         return Piece(self.chunk.taking(kept)._replace(refused=[]), rows, self.entry)
 
-    def split(self, count: int) -> tuple["Piece", "Piece"]:
+    def split(self, count: int) -> tuple[Piece, Piece]:
         """Before and after the first `count` rows, good or bad."""
         head, rest = self.chunk.split(count)
         entry, good = self.entry, len(head.lines)

@@ -53,11 +53,11 @@ class Rows(NamedTuple):
     def numbers(self, name: str) -> NDArray[Any] | None:
         return to_numpy(self.table[name]) if name in self.table.column_names else None
 
-    def part(self, start: int, stop: int | None = None) -> "Rows":
+    def part(self, start: int, stop: int | None = None) -> Rows:
         return Rows(self.table[start:stop], self.dated)
 
     @classmethod
-    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+    def join(cls, parts: Sequence[Rows]) -> Rows:
         tables = [part.table for part in parts if part.size] or [parts[0].table]
         if len({table.num_columns for table in tables}) > 1:  # a tensor has weights unasked
             tables = list(map(_weighted, tables))

@@ -33,7 +33,7 @@ class Duration(NamedTuple):
     has_unit: bool
 
     @classmethod
-    def parse(cls, name: str, value: str | float) -> "Duration":
+    def parse(cls, name: str, value: str | float) -> Duration:
         """Read a number, or text such as "90s", "15min", "1.5h", "1d" or "2w"."""
         if not isinstance(value, str):
             return cls(positive_number(name, value), False)
@@ -55,7 +55,7 @@ class Mode(NamedTuple):
     part: str | Duration | None = None
 
     @classmethod
-    def parse(cls, name: str) -> "Mode":
+    def parse(cls, name: str) -> Mode:
         """Read "src", "when:hour", "when:weekday", "when:month" or "when:1h"."""
         column, _, part = name.rpartition(":")
         part = part.strip()

@@ -235,7 +235,7 @@ def damage_named(name: str) -> Iterator[None]:
     """Each library has errors of its own for a file that it cannot make sense of."""
     try:
         yield
-    except (InputError, Stopped, MemoryError):
+    except InputError, Stopped, MemoryError:
         raise
     except Exception as error:
         raise InputError(f"{name} is damaged or truncated: {error}") from None

@@ -63,7 +63,7 @@ class Tensor(Dialect):
             return None
         try:
             used = self.header(rows)
-        except (ValueError, IndexError):
+        except ValueError, IndexError:
             raise InputError(f"{self.name} has a header that is damaged or cut short") from None
         if not 1 <= self.order <= MOST_ORDER:
             raise InputError(f"{self.name} has {self.order} modes, not 1 to {MOST_ORDER}")

@@ -26,7 +26,7 @@ class Stacked:
         self.rows = padded_zeros(int(self.starts[-1]), rank)
 
     @classmethod
-    def of(cls, factors: Sequence[Floats]) -> "Stacked":
+    def of(cls, factors: Sequence[Floats]) -> Stacked:
         stacked = cls(shape_of(factors), factors[0].shape[1])
         stacked.fill(factors)
         return stacked
@@ -49,7 +49,7 @@ class Stacked:
     def put(self, mode: int, ids: Integers, part: Floats) -> None:
         kernels.copy_rows(self.rows, self.starts[mode], ids, part, True)
 
-    def grown(self, shape: Shape) -> "Stacked":
+    def grown(self, shape: Shape) -> Stacked:
         """With zero rows added to reach `shape`, at an amortised cost per added row."""
         sizes = list(zip(shape, np.diff(self.starts).tolist(), strict=True))
         if all(size <= room for size, room in sizes):

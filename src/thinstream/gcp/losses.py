@@ -55,7 +55,7 @@ class Loss:
         return self.domain == "binary"
 
     @classmethod
-    def named(cls, text: str, nonnegative: bool = False) -> "Loss":
+    def named(cls, text: str, nonnegative: bool = False) -> Loss:
         """A built-in loss, with its parameter after a colon if it has one: "huber:0.5"."""
         name, colon, setting = text.partition(":")
         name = re.sub(r"[\s_]+", "-", name.strip().lower())

@@ -32,7 +32,7 @@ class Adam:
     window_method: str = "reservoir"
     window_penalty: float = 1.0
     window_decay: float = 1.0
-    temporal: "Adam | None" = None
+    temporal: Adam | None = None
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -71,7 +71,7 @@ class Adam:
         return asdict(self)
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Adam":
+    def from_state(cls, state: dict[str, Any]) -> Adam:
         temporal: Any = state["temporal"] and cls.from_state(state["temporal"])
         return cls(**state | {"temporal": temporal})
 

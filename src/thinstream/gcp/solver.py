@@ -25,7 +25,7 @@ class Problem:
     rank: int
     loss: Loss
     seed: int
-    adam: "Adam | None"
+    adam: Adam | None
     device: str
     comm: Any = None  # the ranks that share the work of a fit, each of which has the tensor
 

@@ -119,7 +119,7 @@ def read_init(init: Any, problem: Problem) -> Factors:
     try:
         weights, given = init
         given = list(given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError("init must be (weights, factors), as static_gcp returns") from None
     weights = np.ones(problem.rank) if weights is None else as_floats("init's weights", weights)
     factors = [as_floats("init's factors", factor).astype(np.float64) for factor in given]

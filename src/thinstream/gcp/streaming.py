@@ -313,7 +313,7 @@ class StreamingCP:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "StreamingCP":
+    def from_state(cls, state: dict[str, Any]) -> StreamingCP:
         if state["version"] != 1:
             raise InputError("this CP model was saved by a later release; upgrade thinstream")
         custom = Loss(_lost, _lost, domain=state["domain"])

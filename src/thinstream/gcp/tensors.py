@@ -29,10 +29,10 @@ class Sparse(NamedTuple):
     missing: Integers
     comm: Any = None
 
-    def sparse(self) -> "Sparse":
+    def sparse(self) -> Sparse:
         return self
 
-    def dense(self) -> "Dense":
+    def dense(self) -> Dense:
         values = np.zeros(self.shape)
         values[tuple(self.coords.T)] = self.values
         return Dense(self.shape, values, self.missing)
@@ -54,7 +54,7 @@ class Dense(NamedTuple):
             cells.nonzeros(flat, np.array(self.shape), coords, values)
         return Sparse(self.shape, values, coords, self.missing)
 
-    def dense(self) -> "Dense":
+    def dense(self) -> Dense:
         return self
 
 

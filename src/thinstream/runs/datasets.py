@@ -20,7 +20,7 @@ _CHUNK_BYTES = 1 << 28
 class _Lazy(BackendArray):
     """The values as stored, for xarray to unpack; it has no masks, so those become NaN."""
 
-    def __init__(self, variable: "RunVariable") -> None:
+    def __init__(self, variable: RunVariable) -> None:
         self._variable, self.shape = variable, variable.shape
         stored = variable.stored
         self.described = conventions.decoded(stored) if stored.masked else stored
@@ -35,7 +35,7 @@ class _Lazy(BackendArray):
         return np.asarray(conventions.decode(stored, values) if stored.masked else values)
 
 
-def as_dataset(run: "Run", names: Iterable[str], **decoders: Any) -> xr.Dataset:
+def as_dataset(run: Run, names: Iterable[str], **decoders: Any) -> xr.Dataset:
     """`decoders` are those of `xarray.decode_cf`."""
     coded = run.contents.layout.coded
     chunks = _chunks(run, max((run[name].stored.nbytes for name in coded), default=0))
@@ -48,7 +48,7 @@ def as_dataset(run: "Run", names: Iterable[str], **decoders: Any) -> xr.Dataset:
     return xr.decode_cf(xr.Dataset(variables, attrs=run.attrs), **decoders)
 
 
-def _chunks(run: "Run", snapshot_bytes: int) -> tuple[int, ...]:
+def _chunks(run: Run, snapshot_bytes: int) -> tuple[int, ...]:
     """Whole segments, since a part of one costs much of its decoding; a very large one is cut."""
     chunks = []
     for steps in (segment.steps for segment in run.contents.segments):

@@ -33,7 +33,7 @@ def remaining(inputs: Sequence[Fields], skip: int) -> list[tuple[Fields, int]]:
 
 def batches(
     layout: Layout, placement: Placement, inputs: Sequence[tuple[Fields, int]]
-) -> Generator[Batch, None, None]:
+) -> Generator[Batch]:
     for whole, start in inputs:
         try:
             fields = placement.view(whole)

@@ -19,7 +19,7 @@ from thinstream.runs.selecting import select
 from thinstream.runs.summary import summarise
 
 
-def open(path: str | os.PathLike[str], salvage: bool = False) -> "Run":
+def open(path: str | os.PathLike[str], salvage: bool = False) -> Run:
     """Open a compressed run. It shows the snapshots that were sealed at this moment.
 
     With `salvage`, a damaged file gives the snapshots before the first damage.
@@ -64,7 +64,7 @@ class Run:
             raise InputError(f"the run has no variable {key!r}; it has {', '.join(self.variables)}")
         return self.variables[key]
 
-    def _only(self) -> "RunVariable":
+    def _only(self) -> RunVariable:
         names = self.data_names()
         if len(names) != 1:
             raise InputError(

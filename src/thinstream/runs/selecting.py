@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from thinstream.runs.reading import Run
 
 
-def select(run: "Run", names: Sequence[str] = (), box: Mapping[str, slice] | None = None) -> Fields:
+def select(run: Run, names: Sequence[str] = (), box: Mapping[str, slice] | None = None) -> Fields:
     """The named variables (default: all) and their coordinates, sliced by dimension."""
     chosen, box = _with_coordinates(run, names), box or {}
     sizes = {
@@ -67,7 +67,7 @@ class _Cursor:
         return pieces[0] if len(pieces) == 1 else join(pieces)
 
 
-def _with_coordinates(run: "Run", names: Sequence[str]) -> list[str]:
+def _with_coordinates(run: Run, names: Sequence[str]) -> list[str]:
     wanted = {run[name].name for name in names} or set(run.variables)
     pending = list(wanted)
     while pending:

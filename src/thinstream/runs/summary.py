@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from thinstream.runs.reading import Run
 
 
-def summarise(run: "Run") -> dict[str, Any]:
+def summarise(run: Run) -> dict[str, Any]:
     contents, size = run.contents, run.contents.log.end
     variables = {name: _variable(run, name) for name in run.variables}
     original = sum(variable["original_bytes"] for variable in variables.values())
@@ -35,7 +35,7 @@ def summarise(run: "Run") -> dict[str, Any]:
     }
 
 
-def _variable(run: "Run", name: str) -> dict[str, Any]:
+def _variable(run: Run, name: str) -> dict[str, Any]:
     contents, variable = run.contents, run.variables[name]
     original = math.prod(variable.shape) * variable.stored.dtype.itemsize
     sizes = Counter[int]()
@@ -76,7 +76,7 @@ def _part(contents: Contents, part: tuple[str, int], original: int, size: int) -
     }
 
 
-def _labels(run: "Run", dim: str, count: int) -> list[str]:
+def _labels(run: Run, dim: str, count: int) -> list[str]:
     """The dimension's coordinate, or the one list of as many names, or else the indices."""
     lists = [
         v for v in run.variables.values() if v.shape == (count,) and v.stored.time_axis is None

@@ -42,7 +42,7 @@ class Activity:
             self._parts = [np.concatenate(self._parts)]
         return self._parts[0] if self._parts else np.empty((0, 2))
 
-    def add(self, stream: "Stream", rows: Rows, coords: Integers) -> None:
+    def add(self, stream: Stream, rows: Rows, coords: Integers) -> None:
         """Note `rows`, which the stream has just taken."""
         if stream.slicer:
             self._add_volumes(stream, rows)
@@ -67,7 +67,7 @@ class Activity:
                 del self.errors[::2]
             self.next_error = stream.rows + stream.rows // _MOST_ERRORS * 2
 
-    def _add_volumes(self, stream: "Stream", rows: Rows) -> None:
+    def _add_volumes(self, stream: Stream, rows: Rows) -> None:
         slices, weights = rows.numbers("slice"), rows.numbers("weight")
         if slices is None:
             slices = np.full(rows.size, len(stream.model) - 1)

@@ -36,7 +36,7 @@ class Feeder:
 
     def __init__(
         self,
-        stream: "Stream",
+        stream: Stream,
         files: EventFiles,
         aside: BadRowsFile | None = None,
         tick: Callable[[], None] = lambda: None,
@@ -73,7 +73,7 @@ class Feeder:
             if not self.files.rereadable:
                 self._finish()
             raise
-        except (InputError, OSError):  # the rows before the fault are kept
+        except InputError, OSError:  # the rows before the fault are kept
             self._finish(last=self.files.first_slice_left if self.files.rereadable else math.inf)
             raise
         self._finish()

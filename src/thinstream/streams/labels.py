@@ -154,7 +154,7 @@ class Labels:
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Labels":
+    def from_state(cls, state: dict[str, Any]) -> Labels:
         ends, ids = (np.ascontiguousarray(state[name], np.int64) for name in ("ends", "ids"))
         text = np.ascontiguousarray(state["text"], np.uint8)
         text_from_parts(ends, text).validate(full=True)  # the kernel trusts these offsets

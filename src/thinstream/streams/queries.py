@@ -26,7 +26,7 @@ class Match(NamedTuple):
     value: float
 
 
-def score(stream: "Stream", table: Any) -> Floats:
+def score(stream: Stream, table: Any) -> Floats:
     """How unusual each row of `table` would be if it came next. Above 6 raises an alert.
 
     A row is scored from the stream's rows and those before it in `table`. Nothing is learned.
@@ -35,12 +35,12 @@ def score(stream: "Stream", table: Any) -> Floats:
     return stream.scores.peek(stream, table_rows(table, stream.schema, stream._spellings)[0])
 
 
-def alerts(stream: "Stream", count: int = 10) -> list[Alert]:
+def alerts(stream: Stream, count: int = 10) -> list[Alert]:
     """The worst groups of unusual rows among those added while scores were kept."""
     return stream.scores.alerts(stream)[: settings.whole_number("count", count)]
 
 
-def slice_scores(stream: "Stream") -> Floats:
+def slice_scores(stream: Stream) -> Floats:
     """How unusual each of a StreamingCP's `slices()` is, beside the 64 before it.
 
     The unit is a robust standard deviation: of the volume, either way, and of the model's misfit.
@@ -100,7 +100,7 @@ def terms(result: Any) -> Terms:
     return Terms(core.ravel()[largest], columns, result.factors)
 
 
-def members(stream: "Stream", component: int, count: int = 10) -> dict[str, list[Match]]:
+def members(stream: Stream, component: int, count: int = 10) -> dict[str, list[Match]]:
     """Each mode's labels of largest magnitude in `component`, as the summary numbers it, from 1."""
     if not all(stream.model.shape or (0,)):
         raise InputError("the model has no components yet")
@@ -113,7 +113,7 @@ def members(stream: "Stream", component: int, count: int = 10) -> dict[str, list
     }
 
 
-def similar(stream: "Stream", mode: int | str, label: str | int, count: int = 10) -> list[Match]:
+def similar(stream: Stream, mode: int | str, label: str | int, count: int = 10) -> list[Match]:
     """The labels of `mode` most like `label`, by the cosine between their slices of the model.
 
     The list is empty if the components say nothing of `label`.
@@ -139,7 +139,7 @@ def similar(stream: "Stream", mode: int | str, label: str | int, count: int = 10
 
 
 def partners(
-    stream: "Stream",
+    stream: Stream,
     mode: int | str,
     label: str | int,
     count: int = 10,
@@ -180,7 +180,7 @@ def partners(
 
 
 def _locate(
-    stream: "Stream", mode: int | str, label: str | int
+    stream: Stream, mode: int | str, label: str | int
 ) -> tuple[int, int, Floats, list[Floats]]:
     """The mode's number, the label's id, the core or only its diagonal, and the factors."""
     mode = stream._mode(mode)
@@ -195,7 +195,7 @@ def _locate(
     return mode, own, result.weights if isinstance(result, CP) else result.core, result.factors
 
 
-def best(stream: "Stream", mode: int, values: Floats, ranks: Floats, count: int) -> list[Match]:
+def best(stream: Stream, mode: int, values: Floats, ranks: Floats, count: int) -> list[Match]:
     """The labels of the `count` ids of highest positive rank, with their values."""
     count, labels = settings.whole_number("count", count), stream._sets[stream._set_of[mode]]
     keys = np.append(-ranks, 0).take(labels.ids, mode="clip")

@@ -55,7 +55,7 @@ class DensePart:
     factors: list[Floats | None]
 
     @classmethod
-    def empty(cls, order: int) -> "DensePart":
+    def empty(cls, order: int) -> DensePart:
         return cls(np.zeros((0,) * order), [np.zeros((0, 0))] * order)
 
     @property
@@ -67,7 +67,7 @@ class DensePart:
     def nbytes(self) -> int:
         return self.core.nbytes + sum(f.nbytes for f in self.factors if f is not None)
 
-    def scaled(self, factor: float) -> "DensePart":
+    def scaled(self, factor: float) -> DensePart:
         return replace(self, core=self.core * factor)
 
     def _is_direct(self, mode: int, block: Floats | None) -> bool:
@@ -77,7 +77,7 @@ class DensePart:
             return True
         return 2 * (factor.shape[1] + block.shape[1]) > max(len(factor), len(block))
 
-    def nbytes_with(self, term: "DensePart") -> int:
+    def nbytes_with(self, term: DensePart) -> int:
         """The size of the core of the sum."""
         return 8 * math.prod(
             max(self.shape[mode], term.shape[mode])
@@ -86,7 +86,7 @@ class DensePart:
             for mode, block in enumerate(term.factors)
         )
 
-    def plus(self, term: "CP | DensePart") -> "DensePart":
+    def plus(self, term: CP | DensePart) -> DensePart:
         """Add a term exactly, extending each factor as far as that needs. Its core is used up."""
         core, factors = self.core, list(self.factors)
         blocks: list[Any] = list(term.factors)
@@ -107,7 +107,7 @@ class DensePart:
         added[tuple(map(slice, core.shape))] += core
         return DensePart(added, factors)
 
-    def renumbered(self, ids: list[Integers | None]) -> "DensePart":
+    def renumbered(self, ids: list[Integers | None]) -> DensePart:
         core, factors = self.core, list(self.factors)
         for mode, (factor, new) in enumerate(zip(factors, ids, strict=True)):
             if factor is None:
@@ -116,7 +116,7 @@ class DensePart:
                 factors[mode] = renumber(factor, 0, new)
         return DensePart(core, factors)
 
-    def without(self, mode: int, ids: Integers) -> "DensePart":
+    def without(self, mode: int, ids: Integers) -> DensePart:
         """Set the slices with these ids to zero."""
         ids, factor = ids[ids < self.shape[mode]], self.factors[mode]
         if factor is None:
@@ -129,7 +129,7 @@ class DensePart:
         factors = [basis if axis == mode else other for axis, other in enumerate(self.factors)]
         return DensePart(mode_dot(self.core, triangle, mode), factors)
 
-    def truncated(self, budget: int) -> tuple["DensePart", float]:
+    def truncated(self, budget: int) -> tuple[DensePart, float]:
         """The leading directions that fit in `budget` bytes, and the norm of the rest."""
         order = self.core.ndim
         rank = max(1, min(budget // (16 * sum(self.shape)), int((budget / 16) ** (1 / order))))

@@ -17,8 +17,8 @@ from thinstream.errors import InputError
 from thinstream.tracking import kernels, subspace
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import DensePart, pad
-from thinstream.tracking.holdings import Holdings
 from thinstream.tracking.higher import leading
+from thinstream.tracking.holdings import Holdings
 from thinstream.tracking.projection import Projection
 from thinstream.tracking.square import NARROW
 

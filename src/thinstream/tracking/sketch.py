@@ -141,7 +141,7 @@ class Sketch:
         self.counters += np.fft.irfft(spectrum.reshape(ROWS, -1))
         return self
 
-    def add(self, other: "Sketch", factor: float = 1.0) -> Self:
+    def add(self, other: Sketch, factor: float = 1.0) -> Self:
         self.counters += factor * other.counters
         return self
 
@@ -149,7 +149,7 @@ class Sketch:
         self.counters *= factor
         return self
 
-    def inner(self, other: "Sketch") -> float:
+    def inner(self, other: Sketch) -> float:
         """The two extreme rows are left out: one collision of heavy cells spoils a whole row."""
         return float(np.sort(np.vecdot(self.counters, other.counters))[1:-1].mean())
 

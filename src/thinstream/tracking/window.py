@@ -173,7 +173,7 @@ class Window:
             )
             rows[ids[ids < len(rows)]] = 0
 
-    def add_shard(self, other: "Window", ids: list[Integers | None]) -> None:
+    def add_shard(self, other: Window, ids: list[Integers | None]) -> None:
         """Join the logs. `expire` must follow."""
         log = other.log.copy()
         coords = log["coords"]

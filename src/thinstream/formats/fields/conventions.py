@@ -45,7 +45,7 @@ def packing(variable: Variable) -> tuple[float, float]:
     scale, offset = (np.ravel(variable.attrs.get(key, [])) for key in PACKING)
     try:
         return float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         raise InputError(f"scale_factor {scale} and add_offset {offset} must be numbers") from None
 
 

@@ -89,7 +89,7 @@ def _number_type(name: str) -> np.dtype[Any]:
     try:
         if np.dtype(name).kind in "fiu":
             return np.dtype(name)
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         pass
     raise InputError(f"--dtype must be a type of number, such as float32 or >f8, not {name!r}")
 
@@ -125,7 +125,7 @@ def times_of(fields: Fields, units: dict[str, Any]) -> Array | None:
         return times
     try:
         return conventions.to_numbers(conventions.to_dates(times, own), units)
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         return None
 
 

@@ -138,7 +138,7 @@ def _check_classic_length(path: Path) -> None:
             try:
                 if variable.size:
                     variable[(-1,) * variable.ndim or ...]
-            except (RuntimeError, OSError):
+            except RuntimeError, OSError:
                 raise InputError(f"{path} is damaged: it ends before all of {name}") from None
 
 

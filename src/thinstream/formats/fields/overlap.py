@@ -15,7 +15,7 @@ _AHEAD_BYTES = 32_000_000
 
 
 @contextmanager
-def ahead(items: Generator[Item, None, None], snapshot_bytes: int) -> Iterator[Iterator[Item]]:
+def ahead[Item](items: Generator[Item], snapshot_bytes: int) -> Iterator[Iterator[Item]]:
     """`items`, and any error among them, in their order. With one thread, nothing runs ahead."""
     with closing(items), ThreadPoolExecutor(1, "thinstream-reader") as pool:
         if threads.count() < 2:

@@ -27,7 +27,7 @@ class Stored:
     chunks: tuple[int, ...] | None = None
     fortran: bool = False
 
-    def cropped(self, crop: Box) -> "Stored":
+    def cropped(self, crop: Box) -> Stored:
         def read(box: Box) -> NDArray[Any]:
             pairs = zip(box, crop, strict=True)
             return self.read(tuple(slice(b.start + c.start, b.stop + c.start) for b, c in pairs))

@@ -218,7 +218,7 @@ def _set_attrs(target: Any, attrs: Mapping[str, Any]) -> None:
     for key, value in attrs.items():
         try:
             target.setncattr(key, value)
-        except (TypeError, ValueError):  # true, null and nested values exist in Zarr only
+        except TypeError, ValueError:  # true, null and nested values exist in Zarr only
             target.setncattr(key, json.dumps(value, default=lambda v: np.asarray(v).tolist()))
 
 

@@ -55,7 +55,7 @@ class Scatter:
         else:
             self.settle()._fold(rows)
 
-    def settle(self) -> "Scatter":
+    def settle(self) -> Scatter:
         """Take in the rows that wait. Call this before reading anything."""
         if waiting := self._waiting:
             self._fold(waiting[0] if len(waiting) == 1 else np.concatenate(waiting))
@@ -107,7 +107,7 @@ class Scatter:
                 block *= self.root ** (count - start - len(block))
             yield block
 
-    def absorb(self, others: Sequence["Scatter"]) -> None:
+    def absorb(self, others: Sequence[Scatter]) -> None:
         """Take in all the rows of sketches that do not forget."""
         moments, rows = self.settle().moments.copy(), []
         for other in others:

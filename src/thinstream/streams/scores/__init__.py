@@ -33,12 +33,12 @@ class Scores:
         """Whether rows have been scored as they came."""
         return self._scorer is not None
 
-    def prepare(self, stream: "Stream") -> None:
+    def prepare(self, stream: Stream) -> None:
         """Call before the model takes rows, since counts that begin now start from the model."""
         if self.wanted:
             self._current(stream)
 
-    def _current(self, stream: "Stream") -> "Scorer":
+    def _current(self, stream: Stream) -> Scorer:
         if scorer := self._scorer or self._primed:
             return scorer
         from thinstream.streams.scores.keys import hash_labels
@@ -60,7 +60,7 @@ class Scores:
         self._primed = scorer
         return scorer
 
-    def add(self, stream: "Stream", rows: Rows) -> None:
+    def add(self, stream: Stream, rows: Rows) -> None:
         """Score and learn `rows`, which the stream has just taken."""
         if not self.wanted or not rows.size:
             return
@@ -77,7 +77,7 @@ class Scores:
         if self.sink:
             self.sink(numbers, scores)
 
-    def peek(self, stream: "Stream", rows: Rows) -> NDArray[np.float64]:
+    def peek(self, stream: Stream, rows: Rows) -> NDArray[np.float64]:
         """The scores that `rows` would get if they came next."""
         self.wanted = True
         rows, order = _in_order(stream, rows, np.arange(rows.size))
@@ -86,7 +86,7 @@ class Scores:
         scores[order] = trial.learn(labels, rows.numbers("time"), rows.numbers("weight"))[0]
         return scores
 
-    def alerts(self, stream: "Stream") -> list[Alert]:
+    def alerts(self, stream: Stream) -> list[Alert]:
         return self._episodes.alerts([stream.modes[m] for m in _scored_modes(stream)], stream.dated)
 
     def to_state(self) -> dict[str, Any] | None:
@@ -106,19 +106,19 @@ class Scores:
         return scores
 
 
-def _scored_modes(stream: "Stream") -> list[int]:
+def _scored_modes(stream: Stream) -> list[int]:
     """A mode such as "when:1h" is left out: it is a clock, and no label of it ever comes back."""
     modes = stream.schema.parsed_modes
     return [m for m, mode in enumerate(modes) if not isinstance(mode.part, Duration)] or [0]
 
 
-def _labels(stream: "Stream", rows: Rows) -> NDArray[np.uint64]:
+def _labels(stream: Stream, rows: Rows) -> NDArray[np.uint64]:
     from thinstream.streams.scores.keys import hash_labels
 
     return np.stack([hash_labels(rows.labels(mode)) for mode in _scored_modes(stream)])
 
 
-def _in_order(stream: "Stream", rows: Rows, numbers: NDArray[np.int64]) -> tuple[Rows, Any]:
+def _in_order(stream: Stream, rows: Rows, numbers: NDArray[np.int64]) -> tuple[Rows, Any]:
     """A CP stream takes rows in any order, so there their times say which are earlier."""
     times = rows.numbers("time")
     if stream.slicer is None or times is None:

@@ -15,7 +15,7 @@ MAX_GROUP = 100
 
 
 class _Rule:
-    def start(self, ranks: tuple[int, ...], half_life: float | None, memory: int) -> "Tracker":
+    def start(self, ranks: tuple[int, ...], half_life: float | None, memory: int) -> Tracker:
         from thinstream.tracking.rules.truncated import Truncated
 
         return Truncated(self, ranks, half_life, memory)
