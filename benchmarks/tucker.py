@@ -1,4 +1,4 @@
-"""StreamingTucker beside a warm round of sparse HOOI in SciPy, and its error beside converged HOOI."""
+"""StreamingTucker beside a warm round of sparse HOOI in SciPy, and beside converged HOOI."""
 
 import argparse
 

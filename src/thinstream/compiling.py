@@ -6,14 +6,12 @@ edit, delete the callers' `__pycache__`.
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba import extending
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Everything in fastmath that lets sums vectorise, and nothing that assumes finite values.
 _REORDER = {"reassoc", "contract", "nsz", "arcp"}
@@ -28,7 +26,7 @@ class _Cache(FunctionCache):
             return self._load_overload(sig, target_context)
 
 
-def kernel(
+def kernel[Function: Callable[..., Any]](
     *, reorder: bool = False, inline: bool = False, inner: bool = False, allocates: bool = True
 ) -> Callable[[Function], Function]:
     """Compile on first call, release the GIL, and cache on disk where a folder is writable.
@@ -62,7 +60,9 @@ def unchecked(compiled: Any, *arguments: Any) -> Callable[..., Any]:
     return cast(Callable[..., Any], compiled.compile(tuple(map(numba.typeof, arguments))))
 
 
-def compiled_as(compiled: Callable[..., Any]) -> Callable[[Function], Function]:
+def compiled_as[Function: Callable[..., Any]](
+    compiled: Callable[..., Any],
+) -> Callable[[Function], Function]:
     """Where a kernel calls the decorated function, run `compiled`, whose parameters are the same.
 
     An algorithm written on such functions, and marked `shared`, runs both inside a kernel, with no

@@ -3,13 +3,11 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from thinstream.errors import InputError
-
-Summed = TypeVar("Summed", bound=np.ndarray[Any, Any])
 
 
 def total[Summed: np.ndarray[Any, Any]](comm: Any, array: Summed) -> Summed:

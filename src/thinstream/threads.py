@@ -9,12 +9,9 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from thinstream import settings
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 MAX_THREADS = 1024
 _VARIABLES = [f"{name}_NUM_THREADS" for name in ("NUMBA", "OMP", "OPENBLAS", "MKL")]

@@ -19,7 +19,7 @@ _UNLIMITED = 2**60  # bytes
 def hooi(tensor: Any, ranks: Sequence[int], *, device: str = "cpu") -> Tucker:
     """The Tucker model at `ranks` by the higher-order orthogonal iteration, run to convergence.
 
-    `tensor` is `Events`, a SciPy sparse array or a dense array. A round costs O(cells x core / rank).
+    `tensor` is `Events`, a SciPy sparse array or a dense array.
     """
     model = StreamingTucker(ranks, memory=_UNLIMITED, device=device)
     return model.update(tensor).refresh().result()

@@ -100,7 +100,7 @@ def as_time(time: object) -> float:
 
 
 def slices(values: Any, mode: int, order: int) -> tuple[Cells, bool]:
-    """Cells from one slice along `mode`, at id 0, or from an array of several; and if it was one."""
+    """Cells from one slice along `mode`, at id 0, or from several; and whether it was one."""
     if hasattr(values, "tocoo"):
         events, shape = Events.from_sparse(values), values.shape
     elif isinstance(values, Events):

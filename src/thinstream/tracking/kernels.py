@@ -15,6 +15,7 @@ from thinstream.tracking import layout as at
 ALLOWANCE = 0.025
 ROUNDING_ALLOWANCE = 5e-13  # of the squared norm
 BLOCK = 64  # events whose ids are looked up before their cells
+_SWEEPING = 1 << 15  # a batch that changes this many cells, and an eighth of all, is refreshed
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -127,24 +128,24 @@ def count_within(values: Array, cutoff: float) -> int:
 def staleness(state: Array, modes: Array, cores: Array, spectra: Array) -> int:
     """Sum the core, and say whether other subspaces might now fit much better. O(core).
 
-    With d the norm of the change outside the model, they might if d^2 passes the allowance B,
-    or if j spare directions, lifted by d, would beat the j weakest: (T_j + d)^2 - S_j^2 > B.
+    With d the norm of the change outside the model, they might if d^2 passes the allowance B, or
+    if j spare directions, lifted by d, would beat the j weakest: (T_j + d)^2 - S_j^2 > B. That
+    supposes that all the change lies along them. Where a matrix only grows, the part that does is
+    measured instead: exactly for the spare columns, and for weaker directions by the change's
+    inner product with the whole residual.
     """
     tally = state[0]
-    rank = modes[-1, at.RANK]
-    width = (rank + WIDTH - 1) // WIDTH * WIDTH
-    for start in range(0, cores.shape[1], width):  # padding picked up spare columns
-        for index in range(start + rank, start + width):
-            cores[at.DELTA, np.uint64(index)] = 0.0
-    inside2 = overlap = drift2 = 0.0
+    inside2 = spanned2 = overlap = drift2 = 0.0
     for index in range(cores.shape[1]):
         base, delta = cores[at.BASE, index], cores[at.DELTA, index]
+        spanned2 += delta * delta
+        delta *= cores[at.MASK, index]
         cores[at.CURRENT, index] = base + delta
         inside2 += delta * delta
         overlap += base * delta
         drift = base + delta - cores[at.ANCHOR, index]
         drift2 += drift * drift
-    tally.gained2 = 2 * overlap + inside2
+    tally.inside2, tally.gained2 = inside2, 2 * overlap + inside2
 
     # A core that has moved this far has lost digits and its diagonal form, which fixes signs.
     if math.sqrt(inside2) + tally.dense_inside > 0.5 * math.sqrt(tally.norm2):
@@ -156,12 +157,16 @@ def staleness(state: Array, modes: Array, cores: Array, spectra: Array) -> int:
     allowed = ALLOWANCE * max(error2, 0.0) + ROUNDING_ALLOWANCE * tally.norm2
     if outside * outside > allowed:
         return at.STALE
-    drift = math.sqrt(drift2)
+    drift, along, aligned = math.sqrt(drift2), outside, 0.0
+    if len(modes) == 2 and not tally.signed:
+        along = math.sqrt(max(spanned2 - inside2, 0.0))
+        aligned = (tally.growth2 - tally.gained2 - outside * outside) / 2
     for mode in range(len(spectra)):
         for j in range(modes[mode, at.RANK]):
-            lifted = spectra[mode, at.SPARE, j] + outside
+            spare = spectra[mode, at.SPARE, j]
+            lift = min(spare * outside, max(spare * along, aligned))
             weakest = max(spectra[mode, at.WEAKEST, j] - drift, 0.0)
-            if lifted * lifted - weakest * weakest > allowed:
+            if spare * spare + 2 * lift + outside * outside - weakest * weakest > allowed:
                 return at.DOUBTFUL
     return at.FRESH
 
@@ -187,7 +192,8 @@ def restart(state: Array, cores: Array, moved: Array, norm2: float, gross2: floa
     for cell in range(tally.cells):
         moved[cell] = 0.0
     tally.norm2, tally.gross2, tally.error2 = norm2, gross2, max(norm2 - captured, 0.0)
-    tally.growth2 = tally.moved2 = tally.gained2 = tally.dense_inside = tally.dense_outside = 0.0
+    tally.growth2 = tally.moved2 = tally.gained2 = tally.inside2 = 0.0
+    tally.dense_inside = tally.dense_outside = 0.0
     tally.refreshes += 1
 
 
@@ -332,12 +338,16 @@ def absorb(
         )
     status = at.FULL if tally.done < count else status
 
-    listed, width = BLOCK * (order + 1), (modes[-1, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
+    listed, width = BLOCK * (order + 1), modes[-1, at.SPAN]
+    if distinct >= max(_SWEEPING, tally.cells // 8):
+        for index in range(listed, listed + distinct):
+            _commit(tally, weights, work.flat[index])
+        distinct, tally.dense_inside = 0, math.inf
     for index in range(listed, listed + distinct):
         cell = work.flat[index]
         value = _commit(tally, weights, cell)
         first, start = _row(modes, 0, slots[cell, 0]), _row(modes, order - 1, slots[cell, -1])
-        length, source, top = modes[0, at.RANK] * (min(first, start) >= 0), rows, 0
+        length, source, top = modes[0, at.SPAN] * (min(first, start) >= 0), rows, 0
         if order > 2 and length:
             cores[at.SCRATCH, 0], length = 1.0, 1
             for mode in range(order - 1):
@@ -365,7 +375,7 @@ def evaluate(
     tally, order = state[0], len(modes)
     if coords.shape[1] != order:
         return False
-    width = (modes[-1, at.RANK] + WIDTH - 1) // WIDTH * WIDTH
+    width = modes[-1, at.SPAN]
     unit = np.exp2(min(-exponent(tally, tally.now), 1000.0))
     for event in range(len(coords)):
         length, source, first, start = 1, rows, 0, 0

@@ -27,6 +27,7 @@ TALLY = np.dtype(
         ("growth2", "f8"),  # the change in ||cells||^2
         ("moved2", "f8"),  # ||d cells||^2
         ("gained2", "f8"),  # the change in ||C||^2 through cells
+        ("inside2", "f8"),  # ||d C||^2, likewise
         ("dense_inside", "f8"),  # summed norms of dense updates within the model's subspaces
         ("dense_outside", "f8"),  # and outside them
         ("cells", "i8"),
@@ -48,18 +49,20 @@ FITTED = 2  # slots with a row in the basis; later ones have zero rows
 OFFSET = 3  # where the basis starts in `rows`
 STRIDE = 4  # its padded width
 RANK = 5
+SPAN = 6  # the columns that the cores have: a matrix's spare ones too, or else padding
 
 # Rows of `weights`, which has a column per cell
 VALUE = 0
 MOVED = 1  # since the last refresh
 PENDING = 2  # within one call, so that repeats of a cell reach the core once
 
-# Rows of `cores`; each is a flat core whose last mode is padded
+# Rows of `cores`; each is a flat core
 BASE = 0  # at the last refresh, plus dense updates
 DELTA = 1  # through cells since
 CURRENT = 2  # their sum
 ANCHOR = 3  # when the weakest singular values were last computed
-SCRATCH = 4
+MASK = 4  # 1 within the ranks; only DELTA has anything beyond them
+SCRATCH = 5  # the last
 
 # `spectra[mode, row, j - 1]`
 SPARE = 0  # T_j: the norm of the j largest singular values outside the model

@@ -16,7 +16,7 @@ from thinstream.tracking.dense import pad
 from thinstream.tracking.higher import leading
 from thinstream.tracking.square import cholesky, directions
 
-_SAVED_CORES = (at.BASE, at.DELTA, at.ANCHOR)
+_SAVED_CORES = [at.BASE, at.DELTA, at.ANCHOR]
 
 
 class Projection:
@@ -29,9 +29,13 @@ class Projection:
         order = len(ranks)
         self.modes, self.ranks, self.widths = modes, ranks, widths
         modes[:, at.RANK], modes[:, at.STRIDE] = ranks, widths
-        self.cores = padded_zeros(5, math.prod(ranks[:-1]) * padded(ranks[-1]))
+        spans = widths if order == 2 else [*ranks[:-1], padded(ranks[-1])]
+        modes[:, at.SPAN] = spans
+        self.cores = padded_zeros(at.SCRATCH + 1, math.prod(spans))
+        self._whole = self.cores.reshape(-1, *spans)
+        self._cores = leading(self._whole, (len(self.cores), *ranks))
+        self._cores[at.MASK] = 1.0
         self.spectra = np.zeros((1 if order == 2 else order, 2, max(ranks)))
-        self._cores = self.cores.reshape(5, *ranks[:-1], -1)[..., : ranks[-1]]
         self.live = np.zeros(order, np.int64)
         self.set_bases([np.zeros((0, width)) for width in widths])
 
@@ -103,7 +107,7 @@ class Projection:
         return {
             "bases": self.bases,
             "live": self.live.tolist(),
-            "cores": [self.core(which) for which in _SAVED_CORES],
+            "cores": self._whole[_SAVED_CORES],
             "spectra": self.spectra,
         }
 
@@ -114,7 +118,6 @@ class Projection:
                 raise ValueError("its bases and ids disagree")
         self.live[:] = np.clip(state["live"], 0, self.widths)
         self.set_bases(bases)
-        for which, core in zip(_SAVED_CORES, state["cores"], strict=True):
-            self.core(which)[...] = core
-        self.cores[at.CURRENT] = self.cores[at.BASE] + self.cores[at.DELTA]
+        self._whole[_SAVED_CORES] = state["cores"]
+        self.core()[...] = self.core(at.BASE) + self.core(at.DELTA)
         self.spectra[...] = state["spectra"]

@@ -27,7 +27,7 @@ _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
 _LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
-_SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2")
+_SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2", "inside2")
 
 
 @cache
@@ -58,7 +58,7 @@ class Retained:
         self.xp: Any = np  # the library for large refreshes
         widths = [padded(rank + max(6 if order == 2 else 4, rank // 4)) for rank in ranks]
         id_bytes = 128 + 32 * max(widths)  # its table rows, and four copies of a row in a refresh
-        least = 2 * id_bytes * sum(widths) + 40 * math.prod(widths)
+        least = 2 * id_bytes * sum(widths) + 48 * math.prod(widths)
         if memory < least:
             raise InputError(
                 f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more"
@@ -66,7 +66,7 @@ class Retained:
         self._state = np.zeros(1, at.TALLY)  # an array reaches a kernel faster than its record
         self.tally: Any = self._state[0]
         self.tally["now"], self.tally["rate"] = -math.inf, 1 / half_life if half_life else 0.0
-        self.modes = np.zeros((order, 6), np.int64)
+        self.modes = np.zeros((order, at.SPAN + 1), np.int64)
         self.data = Holdings(self.tally, self.modes, memory if evicts else math.inf, id_bytes)
         self.fit = Projection(self.modes, ranks, widths)
         self._deferred = False
@@ -228,7 +228,7 @@ class Retained:
 
     def _multiply(self, factor: float) -> None:
         self.data.multiply(factor)
-        self.fit.cores *= factor
+        self.fit.cores[: at.MASK] *= factor
         self.fit.spectra *= factor
         for name in (*_NORMS, *_SQUARES, *_SQUARES):
             if self.tally[name] < math.inf:
@@ -248,8 +248,8 @@ class Retained:
             status = self._staleness()
         if status == at.FRESH and not self.data.over():
             return
-        tally, moved, captured = self.tally, self.fit.cores[at.DELTA], self._captured()
-        outside2 = tally["moved2"] - moved.dot(moved) + tally["dense_outside"] ** 2
+        tally, captured = self.tally, self._captured()
+        outside2 = tally["moved2"] - tally["inside2"] + tally["dense_outside"] ** 2
         if not tally["has_dense"]:
             # The stale error can be far above what the refresh will leave, so the last one counts.
             error2 = tally["error2"] + min(tally["growth2"] - tally["gained2"], 0.0)
@@ -264,7 +264,7 @@ class Retained:
     def converge(self) -> None:
         self._deferred = False
         size = self.cells + self.data.dense.core.size  # more exactly where rounds are cheap
-        self._refresh(tolerance=min(1e-5, 1e-13 + (1e-7 * size) ** 2))
+        self._refresh(tolerance=min(5e-5, 1e-13 + (1e-7 * size) ** 2))
 
     def _captured(self) -> float:
         core = self.fit.cores[at.CURRENT]

@@ -43,7 +43,7 @@ def scatter_tensor(
 ) -> None:
     """Add each cell's value, times the Kronecker product of its other rows, to its row of `out`.
 
-    `share` is the first slot that `out` has, and which of how many interleaved sets of rows to fill.
+    `share` is the first slot of `out`, and which of how many interleaved sets of rows to fill.
     `others` and `rows` come from `flatten`, and `weights` is a row of scratch.
     """
     first, part, parts = share
