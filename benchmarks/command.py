@@ -66,26 +66,20 @@ def drifting(folder: Path, rows: int) -> Path:
 
 
 def speed_rows(data: Path, folder: Path, repeats: int) -> Iterator[list[object]]:
-    darpa = data / "streams" / "darpa1998.csv.gz"
-    chicago = data / "counts" / "chicago_crime_2012_2018.csv.gz"
-    crimes = "--modes community_area,primary_type,timestamp:hour --time timestamp --every 1d"
-    cases = [
-        ("DARPA", darpa, "svd --no-header --modes 1,2 --rank 10"),
-        ("DARPA", darpa, "svd --no-header --modes 1,2 --time 3 --half-life 1d"),
-        ("Chicago", chicago, "svd --modes community_area,primary_type --time timestamp"),
-        ("Chicago", chicago, f"cp {crimes} --loss bernoulli --rank 50"),
-    ]
-    for name, path, line in cases:
-        if not path.exists():
-            print(f"skipped: {path} is missing")
-            continue
+    path = data / "streams" / "darpa1998.csv.gz"
+    if not path.exists():
+        print(f"skipped: {path} is missing")
+        return
+    for options in ("--rank 10", "--time 3 --half-life 1d"):
+        line = f"svd --no-header --modes 1,2 {options}"
         ours = [*COMMAND, *line.split(), path, "-o", folder / "model.thin"]
         ours += ["--bad-rows", folder / "bad.csv"] * ("--time" in line)
-        bare = [sys.executable, "-c", BARE_READ, path, "--no-header" in line]
+        bare = [sys.executable, "-c", BARE_READ, path, True]
+        cost(ours)  # compiles
         runs = [(cost(ours), cost(bare)) for _ in range(repeats)]
         us, them = (min(side) for side in zip(*runs, strict=True))
         yield [
-            f"{name}: `{line}`",
+            f"`{line}`",
             f"{us.wall:.2f} ({us.cpu:.2f})",
             f"{them.wall:.2f} ({them.cpu:.2f})",
             f"{us.wall / them.wall:.2f} ({us.cpu / them.cpu:.2f})",
@@ -95,12 +89,14 @@ def speed_rows(data: Path, folder: Path, repeats: int) -> Iterator[list[object]]
 
 def memory_rows(folder: Path, rows: int) -> Iterator[list[object]]:
     line = "svd --modes src,dst --time when --weight bytes --half-life 1h"
-    first = None
+    ours, first = [*COMMAND, *line.split(), "-o", folder / "model.thin"], None
+    cost([*ours, drifting(folder, 300_000)])  # compiles
     for count in (rows, 10 * rows):
-        used = cost([*COMMAND, *line.split(), drifting(folder, count), "-o", folder / "model.thin"])
+        used = cost([*ours, drifting(folder, count)])
         first = first or used
         ratio = f"{used.megabytes / first.megabytes:.2f}"
-        yield [f"{count:,}", f"{used.megabytes:.0f}", ratio, f"{count / used.wall:,.0f}"]
+        rates = f"{count / used.wall:,.0f} ({count / used.cpu:,.0f})"
+        yield [f"{count:,}", f"{used.megabytes:.0f}", ratio, rates]
 
 
 def demo_rows(folder: Path, repeats: int) -> Iterator[list[object]]:
@@ -143,16 +139,15 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the shorter stream")
+    parser.add_argument("--folder", type=Path, help="keep the files here, and reuse them")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if {"speed", "memory"} & set(args.only):  # compile the kernels outside the timings
-            cost([*COMMAND, "demo"])
+        folder = args.folder or Path(name)
         if "speed" in args.only:
             header = ["command", "seconds (CPU)", "bare read (CPU)", "ratio (CPU)", "peak MB"]
             print_table(header, speed_rows(args.data, folder, args.repeats))
         if "memory" in args.only:
-            header = ["rows, labels ever changing", "peak MB", "ratio", "rows a second"]
+            header = ["rows, labels ever changing", "peak MB", "ratio", "rows a second (CPU)"]
             print_table(header, memory_rows(folder, args.rows))
         if "demo" in args.only:
             print_table(["demo", "seconds"], demo_rows(folder, args.repeats))

@@ -113,6 +113,7 @@ def test_labels_are_never_control_codes_or_markup(output):
         ("svd trips.csv --modes src", "two columns"),
         ("svd trips.csv ragged.csv --modes src,dst", "ragged.csv, line 3: the row has 1 cell"),
         ("svd empty.csv --modes src,dst", "no rows in empty.csv"),
+        ("svd blank.csv", "no rows in blank.csv"),
         (f"{SVD} --weight when", "line 2, column when"),
         (f"{SVD} --rank 0", "rank must be"),
         (f"{SVD} --rank many", "--rank"),
@@ -139,6 +140,7 @@ def test_labels_are_never_control_codes_or_markup(output):
 def test_a_failure_is_one_line_and_spares_every_file(capsys, line, message):
     Path("ragged.csv").write_text("src,dst\na,b\nc\n")
     Path("empty.csv").write_text("src,dst\n")
+    Path("blank.csv").touch()
     Path("old.thin").write_text("an earlier model")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert run([*line.split(), "-o", "old.thin"]) in (1, 2)

@@ -108,4 +108,6 @@ def usual_modes(path: str, options: ReadOptions) -> tuple[str, ...]:
             if match is None:
                 raise
             known = known or f"; the columns of {path} are {match[1]}"
+    if not known and can_be_read_twice(path):
+        raise InputError(f"there are no rows in {path}, so give --modes, the columns of labels")
     raise InputError(f"give --modes, the columns of labels{known}")
