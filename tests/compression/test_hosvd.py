@@ -137,3 +137,9 @@ def test_long_modes_of_low_rank_fit_as_the_plain_algorithm_does(shape, noise, mo
     assert relative_error(found[0], tensor) <= 5e-3
     plain = relative_error(ts.st_hosvd(tensor, ranks=(9, 9, 9)), tensor)
     assert relative_error(found[1], tensor) <= 1.005 * plain
+
+
+def test_the_repr_names_the_shape_and_the_tolerance():
+    assert repr(fed(np.ones((2, 3, 4)), 0.01)) == (
+        "<StreamingHOSVD: shape (2, 3, 4), error at most 0.01>"
+    )

@@ -6,16 +6,13 @@ Tensors stay where they are. Matrices go in and come out as NumPy float64, since
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers, beside, namespace, to_host
 from thinstream.algebra.products import mode_dot
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _HOST_SLAB = 1 << 19  # values; a slab and its products stay in the processor's cache
 _DEVICE_SLAB = 1 << 26  # values; enough to hide the cost of launching a kernel

@@ -83,6 +83,10 @@ class StreamingHOSVD:
     def __len__(self) -> int:
         return self._steps
 
+    def __repr__(self) -> str:
+        """Without the ranks and the error: finding them is a read, which all MPI ranks join."""
+        return f"<StreamingHOSVD: shape {self.shape}, error at most {self.tol:g}>"
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Of all the snapshots together, time last."""

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinstream import mpi
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
-
-Value = TypeVar("Value")
 
 
 class Team:
@@ -52,14 +50,14 @@ class Team:
         self._meet()
         return mpi.total(self.comm, np.asarray(part, np.float64))[()]
 
-    def joined(self, part: Value, join: Callable[[Value, Value], Value]) -> Value:
+    def joined[Value](self, part: Value, join: Callable[[Value, Value], Value]) -> Value:
         """Every rank's `part`, joined in rank order along a tree."""
         if self.comm is None:
             return part
         self._meet()
         return self.comm.allreduce(part, op=join)
 
-    def agreed(self, value: Value) -> Value:
+    def agreed[Value](self, value: Value) -> Value:
         """The first rank's `value`: on another processor, LAPACK may pick other signs."""
         if self.comm is None:
             return value

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,6 @@ from numpy.typing import NDArray
 from thinstream import mpi
 from thinstream.archive import log
 from thinstream.errors import InputError
-
-Item = TypeVar("Item")
 
 GRACE = 10.0  # seconds that a rank which has failed waits for the others
 
@@ -45,11 +43,11 @@ class Ranks:
         """Whether the program has shut MPI down."""
         return self.size > 1 and bool(sys.modules["mpi4py.MPI"].Is_finalized())
 
-    def gathered(self, item: Item) -> list[Item]:
+    def gathered[Item](self, item: Item) -> list[Item]:
         """Every rank's `item`, on each of them."""
         return [item] if self.comm is None else self.comm.allgather(item)
 
-    def from_root(self, job: Callable[[], Item]) -> Item:
+    def from_root[Item](self, job: Callable[[], Item]) -> Item:
         """Run `job` on rank 0, and give every rank its result or its error."""
         with self.agreeing():
             result = job() if self.rank == 0 else None

@@ -4,12 +4,9 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
 from thinstream import threads
 from thinstream.formats.fields.layout import BLOCK_BYTES
-
-Item = TypeVar("Item")
 
 _AHEAD_BYTES = 32_000_000
 
