@@ -10,6 +10,8 @@ from benchmarks.harness import print_table
 from benchmarks.streams import exact, stream
 from benchmarks.svd import CLOCK
 
+EVENTS = {"DARPA": 1_000_000, "email-Eu": 300_000, "Chicago": 300_000}
+
 
 def hooi_round(tensor, factors):
     """Update `factors` in place, and return the core's squared norm."""
@@ -38,47 +40,55 @@ def least_error(tensor, starts):
     return np.sqrt(max(1 - best / norm2, 1e-14))
 
 
-def measure(coords, rank, batch, reads, half_life):
-    """Seconds a batch, seconds a round of HOOI, and the worst error over HOOI's."""
-    ranks, cell = (rank,) * 3, coords[:1]
-    model, spent, rounds, worst = ts.StreamingTucker(ranks, half_life), 0.0, [], 0.0
-    for read, part in enumerate(np.split(coords, 2 * reads)):
+def reads(coords, rank, batch, count):
+    """Yield a model as it is fed, the exact tensor at every other yield, and the seconds so far."""
+    model, spent, cell = ts.StreamingTucker((rank,) * 3), 0.0, coords[:1]
+    for number, part in enumerate(np.split(coords, 2 * count), 1):
         start = CLOCK()
         for first in range(0, len(part), batch):
             model.update(ts.Events(part[first : first + batch]))
             model.predict(cell)
         spent += CLOCK() - start
-        if read % 2 or min(model.shape) < rank:
-            continue
-        tensor, factors = exact(coords[: (read + 1) * len(part)], half_life), model.result().factors
-        start = CLOCK()
-        hooi_round(tensor, list(factors))
-        rounds.append(CLOCK() - start)
-        starts = factors, ts.hosvd(tensor, ranks).factors
-        worst = max(worst, model.error / least_error(tensor, starts))
-    return spent * batch / len(coords), np.mean(rounds), worst
+        yield model, exact(coords[: number * len(part)]) if number % 2 else None, spent
+
+
+def speed(coords, rank, batch, count):
+    rounds = []
+    for model, tensor, spent in reads(coords, rank, batch, count):  # noqa: B007
+        if tensor is not None:
+            factors, start = model.result().factors, CLOCK()
+            hooi_round(tensor, factors)
+            rounds.append(CLOCK() - start)
+    return f"{np.mean(rounds) * len(coords) / batch / spent:.1f}"
+
+
+def accuracy(coords, rank, batch, count):
+    ratios = [
+        model.error
+        / least_error(tensor, [m.factors for m in (model.result(), ts.hosvd(tensor, model.ranks))])
+        for model, tensor, _ in reads(coords, rank, batch, count)
+        if tensor is not None
+    ]
+    return f"{max(ratios):.4f}"
 
 
 def main(argv):
     parser = argparse.ArgumentParser("tucker", description=__doc__)
-    parser.add_argument("--stream", choices=["DARPA", "email-Eu", "Chicago", "flows"])
-    parser.add_argument("--half-life", type=float)
+    parser.add_argument("--only", choices=["speed", "accuracy"])
+    parser.add_argument("--stream", choices=list(EVENTS))
+    parser.add_argument("--batches", type=int, nargs="+", default=[100, 10_000])
     parser.add_argument("--reads", type=int, default=5)
     options = parser.parse_args(argv)
-    ts.hooi(ts.Events(stream("flows", 3)[:20_000]), (2, 2, 2))
+    ts.hooi(ts.Events(stream("email-Eu", 3)[:5000]), (2, 2, 2))
 
-    def rows():
-        for name in [options.stream] if options.stream else ["DARPA", "email-Eu", "Chicago"]:
-            coords = stream(name, 3)[: 1_000_000 if name == "DARPA" else 300_000]
+    def rows(measure):
+        for name in [options.stream] if options.stream else EVENTS:
+            coords = stream(name, 3)[: EVENTS[name]]
             for rank in (4, 10):
-                row, worst = [name, f"{rank},{rank},{rank}"], 0.0
-                for batch in (100, 10_000):
-                    ours, peer, ratio = measure(
-                        coords, rank, batch, options.reads, options.half_life
-                    )
-                    row += [f"{batch / ours / 1e6:.2f}", f"{peer / ours:.1f}"]
-                    worst = max(worst, ratio)
-                yield [*row, f"{worst:.4f}"]
+                found = [measure(coords, rank, batch, options.reads) for batch in options.batches]
+                yield name, f"{rank},{rank},{rank}", *found
 
-    batches = [f"{n}: {what}" for n in (100, "10,000") for what in ("M events/s", "x a round")]
-    print_table(["stream", "ranks", *batches, "worst error / HOOI's"], rows())
+    for measure, title in ((speed, "x a round"), (accuracy, "worst error / HOOI's")):
+        if options.only in (None, measure.__name__):
+            columns = [f"{batch:,}: {title}" for batch in options.batches]
+            print_table(["stream", "ranks", *columns], rows(measure))

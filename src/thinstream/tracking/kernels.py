@@ -15,7 +15,7 @@ from thinstream.tracking import layout as at
 ALLOWANCE = 0.025
 ROUNDING_ALLOWANCE = 5e-13  # of the squared norm
 BLOCK = 64  # events whose ids are looked up before their cells
-_SWEEPING = 1 << 15  # a batch that changes this many cells, and an eighth of all, is refreshed
+_SWEEPING = 2048  # a batch that changes this many cells, and a fifth of all, is simply refreshed
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -339,7 +339,7 @@ def absorb(
     status = at.FULL if tally.done < count else status
 
     listed, width = BLOCK * (order + 1), modes[-1, at.SPAN]
-    if distinct >= max(_SWEEPING, tally.cells // 8):
+    if distinct >= max(_SWEEPING, tally.cells // 5):
         for index in range(listed, listed + distinct):
             _commit(tally, weights, work.flat[index])
         distinct, tally.dense_inside = 0, math.inf
