@@ -15,7 +15,7 @@ from thinstream.streams.scores.file import ScoresFile
 COMMANDS = {
     "svd": "svd --modes src,dst --time t --rank 3",
     "tucker": "tucker --modes src,dst,port --time t --rank 3,2,2",
-    "cp": "cp --modes src,dst --time t --every 200 --rank 3",
+    "cp": "cp --modes src,dst --time t --every 100 --rank 3",
 }
 
 

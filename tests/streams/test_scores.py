@@ -112,6 +112,7 @@ def slow_scores(keys, times):
         rate *= math.exp(-gap * learned.sum() / (16 * span)) if gap else 1
         rates += learn * rate
         haste = max((rate + 1) / (rates / learned.sum() + 1), 1)
+        haste += (haste - 1) ** 3 / 100
         rate += 1
         burst = (short[0] + 10) / (share[0] * sizes[1] + 10)
         flood = 1.2 * math.log(crowding * burst) + 2 * math.log(lasting) + 0.75 * math.log(haste)
@@ -254,6 +255,13 @@ def test_a_weight_is_measured_against_its_cell(rng, unit):
     alert = stream_of(weight="w", scores=True).update(table).alerts()[0]
     assert (alert.kind, alert.first_row) == ("weight", row + 1)
     assert alert.expected == pytest.approx(unit, rel=0.3)
+
+
+def test_the_first_rows_raise_no_alert():
+    table, stream = office(), stream_of(scores=True)
+    table.loc[:150, ["src", "dst"]] = 3, 4
+    assert stream.score(table).max() > 6
+    assert not stream.update(table).alerts()
 
 
 def test_modes_that_follow_the_clock_are_no_flood():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from thinstream.formats.rows import Rows
 from thinstream.formats.schema import shortened
 from thinstream.formats.times import time_text
+from thinstream.streams.scores.layout import SHORT
 
 THRESHOLD, ODD_SLICE = 6.0, 4.0
 KINDS = ("flood", "novelty", "weight", "rate", "pairing")  # as the kernel numbers them
@@ -77,6 +78,7 @@ class Episodes:
     ) -> None:
         """Take the scores of `rows`, which have these `numbers` and follow `before` events."""
         hot = np.flatnonzero(scores > THRESHOLD)
+        hot = hot[before + hot >= SHORT]  # the first rows have no past to stand out from
         if not len(hot):
             return
         kinds, subjects = reasons["kind"][hot], reasons["subject"][hot]

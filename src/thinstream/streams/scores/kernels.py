@@ -314,7 +314,8 @@ def score(
         burst = (cell.short + 10) / (_share(cell, tally) * tally.short + 10)
         flood = 0.4 * math.log((crowding * burst) ** 3 * lasting**5)
         rate = max(_rate(tally, times[row], learn), 1.0) if len(times) else 1.0
-        haste = 0.75 * math.log(rate) if rate > 1 else 0.0
+        # Busy hours are several times as fast as the rest, so the cube tells only past tenfold.
+        haste = 0.75 * math.log(rate + (rate - 1) ** 3 / 100) if rate > 1 else 0.0
         best, other = _against_bar(tally, flood + haste, learn), novelty
         if best < other:
             best, other = other, best

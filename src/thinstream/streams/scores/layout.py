@@ -41,8 +41,8 @@ TALLY = np.dtype(
     [
         *_fields(
             i8="records",
-            f8="rows cells clock total pending brief short long probation time gap rate usual_rate timed "
-            "weighed log_scale mean new_variance old_variance "
+            f8="rows cells clock total pending brief short long probation time gap rate "
+            "usual_rate timed weighed log_scale mean new_variance old_variance "
             "weight_bar burst_bar streak",
         ),
         ("strengths", "f8", RANK),
