@@ -151,7 +151,8 @@ def cost(folder, options):
     def timed(arguments):
         command = [sys.executable, "-m", "thinstream", *arguments.split(), "-o", "model.thin"]
         return seconds(
-            lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True), 2
+            lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True),
+            options.repeats,
         )
 
     def lines():
@@ -167,6 +168,7 @@ def main(argv):
     parser = argparse.ArgumentParser(prog="python -m benchmarks scores", description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2, help="of each timed run")
     parser.add_argument("--only", default="", help="planted streams with this in their name")
     parser.add_argument("--college", type=Path, help="SNAP's CollegeMsg as CSV: from, to, date")
     options = parser.parse_args(argv)
