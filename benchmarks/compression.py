@@ -100,7 +100,9 @@ def tune(peer: str, variable: Any, parts: list[Any], allowed: float) -> float:
     """The largest knob found, one for all the parts, that keeps the error under `allowed`."""
     encode, decode = PEERS[peer]
     originals = np.moveaxis(variable, 1, 0) if variable.ndim == 4 else [variable]
-    knob, low, high = allowed, 0.0, math.inf
+    knob, low, high, last = allowed, 0.0, math.inf, (0.0, 0.0)
+    if len(parts) > 1:  # one part gives a cheap first guess
+        knob = tune(peer, originals[0], parts[:1], allowed) or allowed
     for attempt in range(30):
         back = (decode(encode(part, knob), part) for part in parts)
         error = rms([rms(y - x) for x, y in zip(originals, back, strict=True)])
@@ -108,7 +110,11 @@ def tune(peer: str, variable: Any, parts: list[Any], allowed: float) -> float:
         close = 0.99 * allowed < error <= allowed or high < (1.5 if peer == "zfp" else 1.005) * low
         if close or (low and attempt >= 7):  # zfp's error moves in octaves
             break
-        knob *= min((0.996 * allowed / max(error, 1e-300)) ** 1.2, 4)
+        power = 1.2
+        if error and last[1] and error != last[1]:  # a secant step in logarithms
+            power = min(max(math.log(knob / last[0]) / math.log(error / last[1]), 0.7), 3)
+        last = knob, error
+        knob *= min(0.996 * allowed / max(error, 1e-300), 3) ** power
         knob = knob if low < knob < high else math.sqrt(low * high)
     return low
 
