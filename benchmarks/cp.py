@@ -78,7 +78,7 @@ def default(names: list[str], data: Path) -> None:
             row = _against_genten(stream, cp_genten.TUNED[name], repeats=3)
             model, each = follow(stream, repeats=2)
             cold = f"{row[1] / each / 1e3:.1f}", f"{stream.global_loss(model, start=10):.5g}"
-            yield [*row, len(stream.slices), *cold]
+            yield [name, *row[1:], len(stream.slices), *cold]
 
     header = ["default solver", "tuned GenTen, ms a slice", "ours", "ratio", "its loss", "ours"]
     print_table([*header, "slices", "ratio with our warm-up counted", "loss then"], rows())

@@ -54,7 +54,7 @@ def test_a_sample_finds_a_large_slices_temporal_row(loss, planted, split, monkey
     found = run()
     assert found[0] == pytest.approx(expected[0], rel=1e-3)
     assert found[1:] == pytest.approx(expected[1:], abs=0.02)
-    assert len(steps) == 3
+    assert len(steps) == 2  # the middle slice, of 3,500 nonzeros, is too small to sample
 
 
 def test_slabs_keep_their_missing_cells(planted, split, rng):

@@ -10,6 +10,7 @@ import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
 from thinstream.algebra.devices import library
+from thinstream.algebra.results import CP
 from thinstream.gcp import als
 from thinstream.gcp.cuda_engine import CudaEngine
 from thinstream.gcp.engine import Engine, bias_correction
@@ -311,9 +312,35 @@ class Sampled(Solver):
         # With no solver chosen, try a second start too, whose spare components avoid local minima.
         start = _gaussian_start(replace(problem, rank=with_spares(problem.rank)), tensor)
         wide = _descend(problem, tensor, start, effort, rng, rescale=True)
-        start = pruned(wide, problem.rank, problem.loss.nonnegative)
+        start = _narrowed(problem, tensor, wide, rng)
         second = _descend(problem, tensor, start, effort, rng, rescale=False)
         return min(fitted, second, key=partial(total_loss, problem.loss, tensor))
+
+
+def _narrowed(problem: Problem, tensor: Tensor, wide: Factors, rng: np.random.Generator) -> Factors:
+    """The model `wide` at the problem's rank."""
+    kept = pruned(wide, problem.rank, problem.loss.nonnegative)
+    if problem.loss.nonnegative or not _fits_densely(tensor):
+        return kept
+    # A strong signed component can split in two, and pruning then drops a weak one. Least squares
+    # from random starts can merge the halves, at little cost beside the sampled steps.
+    target = Dense(tensor.shape, _values(wide), tensor.missing[:0])
+    starts = ([rng.standard_normal(factor.shape) for factor in kept] for _ in range(5))
+    fits = (_least_squares(problem, target, start) for start in (kept, *starts))
+    return min(fits, key=lambda fit: float(np.linalg.norm(_values(fit) - target.values)))
+
+
+def _values(factors: Factors) -> Floats:
+    return CP(np.ones(factors[0].shape[1]), factors).to_dense()
+
+
+def _fits_densely(tensor: Tensor) -> bool:
+    return isinstance(tensor, Dense) or density(tensor) > 0.1
+
+
+def _least_squares(problem: Problem, tensor: Tensor, start: Factors | None = None) -> Factors:
+    squares = replace(problem, loss=Loss.named("gaussian", problem.loss.nonnegative))
+    return als.fit(squares, tensor, start, Effort(100, 1e-4))
 
 
 def _random_start(tensor: Tensor, rank: int, rng: np.random.Generator) -> Factors:
@@ -325,11 +352,7 @@ def _random_start(tensor: Tensor, rank: int, rng: np.random.Generator) -> Factor
 def _gaussian_start(problem: Problem, tensor: Tensor) -> Factors:
     """The least-squares fit of the data without its extremes, or of yes and no as 1 and -1."""
     values, loss = tensor.values, problem.loss
-    if (
-        loss.binary
-        and not loss.nonnegative
-        and (isinstance(tensor, Dense) or density(tensor) > 0.1)
-    ):
+    if loss.binary and not loss.nonnegative and _fits_densely(tensor):
         tensor = tensor.dense()
         values = 2 * tensor.values - 1
         values[tuple(tensor.missing.T)] = 0
@@ -338,8 +361,7 @@ def _gaussian_start(problem: Problem, tensor: Tensor) -> Factors:
         values = np.clip(values, -limit, limit)
     else:
         return _random_start(tensor, problem.rank, np.random.default_rng(problem.seed))
-    squares = replace(problem, loss=Loss.named("gaussian", loss.nonnegative))
-    return als.fit(squares, tensor._replace(values=values), None, Effort(100, 1e-4))
+    return _least_squares(problem, tensor._replace(values=values))
 
 
 def _descend(
