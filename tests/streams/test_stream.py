@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import thinstream as ts
-from thinstream.streams import slices
+from thinstream.streams import feeding, slices
 from thinstream.streams.audit import Audit
 
 TRIPS = {
@@ -324,3 +324,19 @@ def test_a_refreshed_slice_can_take_more_rows(rng, tmp_path):
     np.testing.assert_allclose(
         stream.update(table[1550:]).refresh().model.result().to_dense(), whole
     )
+
+
+def test_batches_do_not_grow_with_a_fading_stream(tmp_path, monkeypatch):
+    for name in ("FIRST_BATCH", "LEAST_BATCH"):
+        monkeypatch.setattr(feeding, name, 500)
+    sizes, add = [], ts.Stream._add
+
+    def noting(stream, rows):
+        sizes.append(rows.size)
+        add(stream, rows)
+
+    monkeypatch.setattr(ts.Stream, "_add", noting)
+    path = tmp_path / "log.csv"
+    path.write_text("a,b\n" + "".join(f"{k // 7},{k // 50 + k % 7}\n" for k in range(20_000)))
+    ts.Stream(ts.StreamingSVD(2, half_life=100), ["a", "b"]).read(path)
+    assert sum(sizes) == 20_000 and max(sizes) < 1000

@@ -183,7 +183,9 @@ def _assemble(groups: dict[str, pa.Array]) -> tuple[list[NDArray[Any]], NDArray[
 def _days(year: Any, month: Any, day: Any) -> NDArray[np.float64]:
     """Days since 1970, or NaN for a date that the calendar lacks."""
     months = np.asarray((year - 1970) * 12 + month - 1).astype(np.int64).astype("M8[M]")
-    first, following = (m.astype("M8[D]").astype(np.int64) for m in (months, months + 1))
+    first, following = (
+        m.astype("M8[D]").astype(np.int64) for m in (months, months + np.timedelta64(1, "M"))
+    )
     exists = (month >= 1) & (month <= 12) & (day >= 1) & (first + day <= following)
     return np.where(exists, first + day - 1, np.nan)
 

@@ -83,8 +83,9 @@ class Feeder:
         stream, model = self.stream, self.stream.model
         if stream.slicer:
             return min(max(sum(stream.shape), LEAST_BATCH), LARGEST_BATCH)
-        # Under decay a batch's labels and cells can outnumber the model's, and set the memory.
-        size = min(max(model.cells, LEAST_BATCH * (1 if stream.fades else 4)), LARGEST_BATCH)
+        # Under decay the cells include the last batch's, however faded. A batch as large as them
+        # would grow with each one, and take the memory with it.
+        size = min(max(model.cells, 4 * LEAST_BATCH) // (4 if stream.fades else 1), LARGEST_BATCH)
         return min(size, max(stream.rows, FIRST_BATCH))  # small ones first, for the history
 
     def _batch(self, part: Part) -> None:
