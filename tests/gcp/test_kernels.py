@@ -96,7 +96,7 @@ def test_expected_counts(case, cap):
 
 def test_a_slice_is_solved_and_adds_its_expected_counts(rng):
     model = [rng.gamma(0.3, size=(n, 3)) for n in (9, 8, 7, 4)]
-    solver = Counts(pose(3, "poisson", False, 0, None, "cpu"), model)
+    solver = Counts(pose(3, "poisson", False, 0, None), model)
     before, counts = solver.factors(), [view.copy() for view in solver.counts.views()]
     truth = np.array([3e5, 1e5, 2e5])
     data, mask = ts.CP(truth, before).to_dense(), rng.random((9, 8, 7)) < 0.2
@@ -111,7 +111,7 @@ def test_the_odds_kernel_is_the_multiplicative_rule(shape, rng, monkeypatch):
     for name, value in (("_TEMPORAL", Effort(300, 1e-12)), ("_FLOOR", odds._FLOOR)):
         monkeypatch.setattr(multiplicative, name, value)
     model = [rng.gamma(1, size=(n, 2)) for n in (*shape, 4)]
-    problem, m = pose(2, "bernoulli", False, 0, None, "cpu"), full(model)[..., 0]
+    problem, m = pose(2, "bernoulli", False, 0, None), full(model)[..., 0]
     x = reading.read(rng.random(shape) < m / (1 + m), rng.random(shape) < 0.1, problem.loss).tensor
     results = []
     for kind in (odds.DenseOdds, multiplicative.Multiplicative):

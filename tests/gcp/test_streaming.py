@@ -346,7 +346,6 @@ def test_a_bad_slice_is_refused_by_name(loss, bad, mask, message, slices, feed):
         (lambda: ts.StreamingCP(2, half_life=0), "half_life"),
         (lambda: ts.StreamingCP(2, shape=5), "shape"),
         (lambda: ts.StreamingCP(2, solver="adam"), "solver"),
-        (lambda: ts.StreamingCP(2, device="gpu"), "device"),
         (lambda: ts.StreamingCP(2, init=(None, [np.ones((3, 4))] * 3)), "2 columns"),
         (lambda: ts.StreamingCP(2, init=(None, [-np.ones((3, 2))] * 3)), "negative"),
         (lambda: ts.Adam(sampling="strata"), "uniform, stratified"),

@@ -9,10 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
-from thinstream.algebra.devices import library
 from thinstream.algebra.results import CP
 from thinstream.gcp import als
-from thinstream.gcp.cuda_engine import CudaEngine
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.evaluation import total_loss
 from thinstream.gcp.factors import (
@@ -49,10 +47,6 @@ _STATIC = _Defaults(epochs=500, steps=100, rate=0.05)
 # Losses of positive data weigh relative errors, so there it follows more closely.
 _OWN, _FLOOR = (0.8, 0.999), 0.01
 _EPS = 0.03  # of the mean value of a cell
-
-
-def engine_for(device: str) -> Engine:
-    return Engine() if device == "cpu" else CudaEngine(library(device))
 
 
 class _Model:
@@ -207,7 +201,7 @@ class Sampled(Solver):
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
         self.problem, self.options = problem, problem.adam or Adam()
-        self.engine = engine_for(problem.device)
+        self.engine = Engine()
         spatial, self.scale = unit_columns(factors[:-1])
         rows = factors[-1] * self.scale
         self._build([*spatial, rows[[np.flatnonzero(rows.any(axis=1)).max(initial=0)]]])
@@ -376,7 +370,7 @@ def _descend(
     options, order = problem.adam or Adam(), len(start)
     factors, weights = unit_columns(start)
     # An explicit rate serves all modes, so they must be of one size.
-    model = _Model(engine_for(problem.device), [a * weights ** (1 / order) for a in factors])
+    model = _Model(Engine(), [a * weights ** (1 / order) for a in factors])
     options = replace(options, epochs=options.epochs or effort.sweeps)
     descent = _Descent(model, range(order), problem.loss, options, _STATIC)
     sampler = Sampler(model.engine, tensor, options.sampling)

@@ -259,7 +259,7 @@ def draw(
 
     A sample's first `listed` cells come from the first `nnz` of `coords` (each once, if that is
     all of them), and the others from the whole tensor. With an empty `table`, `values` is a dense
-    tensor. A cell depends on `seed` and its position alone, so every device draws the same.
+    tensor. A cell depends on `seed` and its position alone, so every thread draws the same.
     """
     order = len(shape)
     for first in range(begin - begin % size, end, size):

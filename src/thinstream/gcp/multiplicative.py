@@ -108,7 +108,7 @@ class Multiplicative(Solver):
         assert loss.split is not None
         power = loss.split.power
         if start is None:  # the Poisson fit is cheap, and avoids the poorer local minima
-            counting = Problem(problem.rank, Loss.named("poisson"), problem.seed, None, "cpu")
+            counting = Problem(problem.rank, Loss.named("poisson"), problem.seed, None)
             start = expectation.fit(counting, tensor, None, Effort(60, 1e-3))
         start = [_floored(factor, _FLOOR) for factor in weights_in_time(start, by_sum=True)]
         start[-1] *= _rescaled(loss, x, start)

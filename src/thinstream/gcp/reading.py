@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinstream.algebra.arrays import Integers, to_host
+from thinstream.algebra.arrays import Integers
 from thinstream.algebra.updates import Events, as_floats, require_ids
 from thinstream.errors import InputError
 from thinstream.gcp import cells
@@ -56,12 +56,9 @@ def unchecked(data: Any, mask: Any, binary: bool, shape: Shape | None) -> tuple[
 
 def _read_array(data: Any, mask: Any, shape: Shape | None) -> tuple[Tensor, bool]:
     masks = [] if mask is None else [mask]
-    if type(data) is not np.ndarray:
-        if hasattr(data, "mask") and np.ma.isMaskedArray(data):
-            masks.append(np.ma.getmaskarray(data))
-            data = data.data
-        elif hasattr(data, "__cuda_array_interface__"):
-            data = to_host(data)
+    if type(data) is not np.ndarray and hasattr(data, "mask") and np.ma.isMaskedArray(data):
+        masks.append(np.ma.getmaskarray(data))
+        data = data.data
     array = as_floats("the data", data)
     _require_order(array.ndim, shape)
     values = array.astype(np.float64) if masks else array

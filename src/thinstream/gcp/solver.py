@@ -26,7 +26,6 @@ class Problem:
     loss: Loss
     seed: int
     adam: Adam | None
-    device: str
     comm: Any = None  # the ranks that share the work of a fit, each of which has the tensor
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from thinstream.algebra.devices import library
 from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
@@ -40,14 +39,13 @@ def static_gcp(
     max_iterations: int = 500,
     tol: float = 1e-5,
     seed: int = 0,
-    device: str = "cpu",
 ) -> CP:
     """Generalized CP of a whole tensor: Events, a SciPy sparse array or an ndarray.
 
     The fit ends after `max_iterations`, or when iterations gain less than `tol` of the misfit.
     With time as the last mode, the result can start a `StreamingCP`, whose options these are.
     """
-    problem = pose(rank, loss, nonnegative, seed, solver, device)
+    problem = pose(rank, loss, nonnegative, seed, solver)
     effort = Effort(whole_number("max_iterations", max_iterations), positive_number("tol", tol))
     start = None if init is None else read_init(init, problem)
     squares = problem.loss.name == "gaussian" and problem.adam is None
@@ -71,19 +69,15 @@ def cp_als(tensor: Any, rank: int, **options: Any) -> CP:
     return static_gcp(tensor, rank, "gaussian", **options)
 
 
-def pose(
-    rank: int, loss: str | Loss, nonnegative: bool, seed: int, solver: Adam | None, device: str
-) -> Problem:
+def pose(rank: int, loss: str | Loss, nonnegative: bool, seed: int, solver: Adam | None) -> Problem:
     """Check the settings that static and streaming fits share."""
     if not isinstance(solver, Adam | None):
         raise InputError(f"solver must be None or ts.Adam(...), not {solver!r}")
-    on_host = library(device) is np
     return Problem(
         whole_number("rank", rank, 1, MAX_RANK),
         as_loss(loss, nonnegative),
         whole_number("seed", seed, 0),
-        solver or (None if on_host else Adam()),
-        "cpu" if on_host else device,
+        solver,
     )
 
 

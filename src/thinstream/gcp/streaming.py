@@ -56,7 +56,10 @@ class StreamingCP:
         device: str = "cpu",
         comm: Any = None,
     ) -> None:
-        problem = pose(rank, loss, nonnegative, seed, solver, device)
+        if device != "cpu":
+            raise InputError(f"device must be 'cpu' for a CP model, not {device!r}")
+        self.device = device
+        problem = pose(rank, loss, nonnegative, seed, solver)
         if half_life is not None and half_life != math.inf:
             half_life = positive_number("half_life", half_life)
         warmup = None if warmup is None else whole_number("warmup", warmup)
@@ -105,17 +108,6 @@ class StreamingCP:
         if self.loss.name != "custom" or getattr(loss, "name", None) != "custom":
             raise InputError("only a ts.Loss of your own can be replaced, by another such")
         self._learner.rebuild(loss=replace(loss, nonnegative=self.loss.nonnegative))
-
-    @property
-    def device(self) -> str:
-        """Where the solver runs. A loaded model is on the "cpu"; assign "cuda" to move it."""
-        return self._learner.problem.device
-
-    @device.setter
-    def device(self, device: str) -> None:
-        if self._learner.problem.adam is None and device != "cpu":
-            raise InputError("only a model with solver=ts.Adam(...) can move to a GPU")
-        self._learner.rebuild(device=pose(self.rank, self.loss, False, 0, None, device).device)
 
     @property
     def comm(self) -> Any:
