@@ -1,4 +1,4 @@
-"""The measurements behind the cost models of docs/scale.md: many ranks, or with --ids many ids.
+"""How time and messages grow with the number of MPI ranks, or with --ids the number of ids.
 
 Every rank appends the same block to a `Compressor`.
 Real ranks are timed where there are cores for them. For any number, rank 0 is also run alone on a
