@@ -36,7 +36,8 @@ class Findings:
     """`spectra` has one curve, or for Tucker one for each mode. A series may be None."""
 
     def __init__(self, subject: Any, top: int) -> None:
-        self.stream = stream = subject if hasattr(subject, "schema") else None
+        stream: Any = subject if hasattr(subject, "schema") else None
+        self.stream: Any = stream
         self.model = model = subject if stream is None else stream.model
         if not hasattr(model, "result") or isinstance(model, type):
             raise InputError(f"a report needs a Stream, a model or a Run, not {subject!r}")

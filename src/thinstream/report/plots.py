@@ -128,7 +128,7 @@ def _alerts(found: Findings) -> Figure:
         for number, alert in enumerate(found.alerts, 1):
             span = [alert.first_row, alert.last_row]
             axes.plot(span, [alert.score] * 2, "o-", color=RED, lw=4, ms=4)
-            above = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
+            above: Any = {"xytext": (0, 4), "textcoords": "offset points", "ha": "center"}
             axes.annotate(str(number), (sum(span) / 2, alert.score), fontsize=8, **above)
         axes.set_xlim(0, 1.01 * max(found.stream.rows, *(a.last_row for a in found.alerts)))
         axes.set_ylim(THRESHOLD - 0.5, 1.15 * found.alerts[0].score)
