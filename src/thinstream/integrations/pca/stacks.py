@@ -57,7 +57,7 @@ def leading(solve: Solver, count: int, needed: int) -> Sketch:
         if done:
             break
         have += taken
-        squares, vectors = solve(count - have, needed - have, found.vectors, noise)
+        squares, vectors = solve(count - have, needed - have, found.vectors, float(noise))
     return found
 
 

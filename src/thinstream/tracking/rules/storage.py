@@ -95,7 +95,7 @@ class Storage:
     def _allocate(self, slots: Integers) -> None:
         order, count = len(self.modes), len(slots)
         room = 1 << (count + order * int(self.tally["group"]) + 16).bit_length()
-        epochs = max(bases.epochs_for(room, self.rank), self.modes[:, at.EPOCH].max() + 1)
+        epochs = max(bases.epochs_for(room, self.rank), int(self.modes[:, at.EPOCH].max()) + 1)
         self.table, self.slots = np.full((2 * room, 2), -1), np.empty((room, 2), np.int64)
         self.rows = np.zeros((room, self.rank))
         self.turns = np.zeros((order, epochs, self.rank, self.frames.shape[2]))

@@ -72,20 +72,20 @@ class Truncated:
             values = values / peak * self._weight(peak, time)
             change = whole.Sparse(np.column_stack(places), values, tuple(map(len, ids)))
             full = math.prod(change.shape) <= 4 * len(values)
-            self._add(change.to_dense() if full else change, ids, time, values.min() < 0)
+            self._add(change.to_dense() if full else change, ids, time, bool(values.min() < 0))
             self.sketch.add_cells(coords, values)
         self.extend(tuple(coords.max(axis=0) + 1), time)
 
     def add_block(self, block: Floats, peak: float, time: float) -> None:
         block = np.divide(block, peak, dtype=float)
         block *= self._weight(peak, time)
-        self._add(block, [np.arange(size) for size in block.shape], time, block.min() < 0)
+        self._add(block, [np.arange(size) for size in block.shape], time, bool(block.min() < 0))
         self.sketch.add_block(block)
 
     def add_outer(self, factors: list[Floats], peak: float, time: float) -> None:
         weights = np.full(factors[0].shape[1], self._weight(peak, time))
         change = CP(weights, [np.asarray(factor, float) for factor in factors])
-        ids = [np.arange(len(factor)) for factor in factors]
+        ids: list[Integers] = [np.arange(len(factor)) for factor in factors]
         self._add(change, ids, time, any(factor.min() < 0 for factor in factors))
         self.sketch.add_factored(change)
 
@@ -93,7 +93,7 @@ class Truncated:
         method, tally = int(self.tally["method"]), self.tally
         self._step(method, change, ids, orthogonal=self._lossless and method != at.CLASSICAL)
         tally["squares"] += whole.norm2(change)
-        tally["signed"] |= bool(signed)
+        tally["signed"] |= signed
         self.extend(tuple(own[-1] + 1 for own in ids), time)
 
     def _step(
