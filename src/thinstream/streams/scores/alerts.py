@@ -99,10 +99,14 @@ class Episodes:
             members = hot[start:stop]
             worst = int(members[np.argmax(scores[members])])
             seen, expected, kind, subject = reasons[worst].tolist()
+            steps = before + int(members[0]), before + int(members[-1])
+            span = len(members), int(numbers[members].min()), int(numbers[members].max())
+            peak = float(scores[worst]), kind, subject, seen, expected
             new = Episode(
-                *(int(keys[start]), before + int(members[0]), before + int(members[-1])),
-                *(len(members), int(numbers[members].min()), int(numbers[members].max())),
-                *(float(scores[worst]), kind, subject, seen, expected),
+                int(keys[start]),
+                *steps,
+                *span,
+                *peak,
                 [str(rows.table[str(mode)][worst].as_py()) for mode in modes],
                 None if times is None else float(times[worst]),
             )

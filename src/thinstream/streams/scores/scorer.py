@@ -54,9 +54,9 @@ class Scorer:
             keys = subject_keys(np.ascontiguousarray(labels[:, part]))
             if len(self.records) + (most := len(keys) * (order + 1)) > len(self._records):
                 self._hold(self.records, most)
-            numbers = (_NONE if x is None else x[part].astype(float) for x in (times, weights))
+            when, values = (_NONE if x is None else x[part].astype(float) for x in (times, weights))
             state = self._index, self._records, self.tally, self.usual, self.norms
-            kernels.score(*state, keys, *numbers, scores[part], reasons[part], *scratch)
+            kernels.score(*state, keys, when, values, scores[part], reasons[part], *scratch)
         return scores, reasons
 
     def _drop(self) -> None:
