@@ -194,7 +194,7 @@ class StreamingCP:
         if not (order and len(cells) and len(self)):
             return values
         numbers = cells[:, -1] if timed else np.full(len(cells), len(self) - 1)
-        self._require_rows(numbers.min(), numbers.max() + 1)
+        self._require_rows(int(numbers.min()), int(numbers.max()) + 1)
         solver = self._learner.solver
         spatial, time = ([], self._time.rows) if solver else self._learner.model()
         known = (cells[:, :order] < (solver.shape if solver else self.shape)).all(axis=1)
