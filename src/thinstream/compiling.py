@@ -47,7 +47,7 @@ def kernel[Function: Callable[..., Any]](
 
     def compile_lazily(function: Function) -> Function:
         dispatcher = numba.njit(**options)(function)
-        if not numba.config.DISABLE_JIT:
+        if extending.is_jitted(dispatcher):  # not under NUMBA_DISABLE_JIT
             with suppress(RuntimeError):  # no writable cache folder
                 dispatcher._cache = _Cache(function)
         return cast(Function, dispatcher)

@@ -229,7 +229,6 @@ def test_bad_events_are_refused_whole(events, named, window):
         (lambda: ts.StreamingSVD(memory="lots"), "memory"),
         (lambda: ts.StreamingSVD(memory="1kB"), "memory is too small"),
         (lambda: ts.StreamingSVD(rule="brand"), r"ts\.Brand\(\)"),
-        (lambda: ts.StreamingSVD(device="tpu"), "device"),
         (lambda: ts.StreamingTucker((5, 2, 2)), "5 is above 4, the product of the others"),
         (lambda: ts.StreamingTucker(4), "a number for each"),
         (lambda: ts.StreamingTucker((1000,) * 8), "memory is too small"),

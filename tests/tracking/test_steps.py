@@ -1,4 +1,4 @@
-"""The steps of a refresh against NumPy, on threads, in the array API and on a GPU."""
+"""The steps of a refresh against NumPy, on threads and in the array API."""
 
 import array_api_strict as strict
 import numpy as np
@@ -45,38 +45,28 @@ def test_directions_are_left_singular_vectors(rng, width, count):
     np.testing.assert_allclose(rotated @ rotated.T, np.diag(energies), atol=1e-4)
 
 
-def assert_contracts(cells_class, xp, rng, shape):
+@pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
+def test_contractions(rng, shape, three_threads):
     places = drifting(rng, 700, shape).astype(np.int32)
     values, widths = rng.standard_normal(700), (16, 8, 24, 8)
-    cells, tensor = cells_class(places, values), summed(places, values, shape)
+    cells, tensor = scatter.SparseCells(places, values), summed(places, values, shape)
     bases = [rng.standard_normal(pair) for pair in zip(shape, widths, strict=False)]
     for mode, size in enumerate(shape):
-        others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
+        others = {axis: basis for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
         first = 2 * (len(shape) > 2)
-        xp.testing.assert_allclose(
+        np.testing.assert_allclose(
             cells.contract(mode, first, size, others), expected[first:], atol=1e-11
         )
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
-        xp.testing.assert_allclose(cells.sums(mode, size, cells.values), sums, atol=1e-11)
+        np.testing.assert_allclose(cells.sums(mode, size, cells.values), sums, atol=1e-11)
 
 
-@pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
-def test_contractions(rng, shape, three_threads):
-    assert_contracts(scatter.SparseCells, np, rng, shape)
-
-
-@pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
-def test_contractions_on_a_gpu(rng, shape, cupy):
-    from thinstream.tracking.cuda import DeviceCells
-
-    assert_contracts(DeviceCells, cupy, rng, shape)
-
-
-def assert_large_path_tracks(rng, monkeypatch, shape, **options):
+@pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
+def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads):
     monkeypatch.setattr(retained, "_LARGE", 0)
     monkeypatch.setattr(unfolding, "_LARGEST", 1)
-    model, total = ts.StreamingTucker((3,) * len(shape), **options), np.zeros(shape)
+    model, total = ts.StreamingTucker((3,) * len(shape)), np.zeros(shape)
     model.update(total)
     for coords in np.split(drifting(rng, 450, shape), 3):
         assert_tracks(model.update(ts.Events(coords)), total := total + summed(coords, 1, shape))
@@ -84,16 +74,6 @@ def assert_large_path_tracks(rng, monkeypatch, shape, **options):
     total += ts.CP(np.ones(2), factors).to_dense()
     assert_tracks(model.update(ts.Outer(*factors)), total)
     assert_tracks(model.update(block := rng.random(shape)).refresh(), total + block)
-
-
-@pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
-def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads):
-    assert_large_path_tracks(rng, monkeypatch, shape)
-
-
-@pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
-def test_large_refreshes_on_a_gpu(rng, monkeypatch, shape, cupy):
-    assert_large_path_tracks(rng, monkeypatch, shape, device="cuda")
 
 
 class StrictTensor:

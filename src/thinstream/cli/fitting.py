@@ -48,7 +48,7 @@ def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> Stream:
         if getattr(running, name):
             raise InputError(f"--{name.replace('_', '-')} does not go with --scheduler")
     given = (recipe.table.files, vars(recipe.options), running.bad_rows)
-    stream: Stream = fit_on_cluster(scheduler, recipe.stream(running.device), *given)[0]
+    stream: Stream = fit_on_cluster(scheduler, recipe.stream(), *given)[0]
     Checkpoints(running).finish(stream)
     return stream
 
@@ -58,9 +58,9 @@ def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, i
     output, stream = running.output, None
     status, checkpoints = Status(running.status_every), Checkpoints(running)
     if running.resume and output and output.exists():
-        stream = recipe.resumed(output, running.device)
+        stream = recipe.resumed(output)
     elif recipe.schema.every:
-        stream = recipe.stream(running.device)
+        stream = recipe.stream()
     clock = Clock.under(recipe.model.get("half_life"), recipe.model.get("window"), None)
     files = EventFiles(
         recipe.table.files,
@@ -75,7 +75,7 @@ def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, i
     files.numbered = running.scores is not None
     signals = stack.enter_context(catching_signals(files.stop.set))
     parts = stack.enter_context(reading_ahead(files))
-    stream = stream or recipe.stream(running.device)  # slow to load, so reading has begun
+    stream = stream or recipe.stream()  # slow to load, so reading has begun
     before = stream.rows
     with ExitStack() as outputs:
         feeder = _feeder(stream, files, running, outputs)

@@ -112,7 +112,6 @@ class Running:
         str | None, _text("LENGTH", "How often to print a line of JSON on standard error.")
     ] = None
     threads: Threads = None
-    device: Annotated[str, _text("NAME", "cpu, or cuda for a GPU.")] = "cpu"
 
 
 @dataclass(frozen=True)

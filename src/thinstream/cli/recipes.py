@@ -27,25 +27,25 @@ class Recipe:
     kind: str
     model: dict[str, Any]  # the arguments of `kind`, with a rule by its name
 
-    def stream(self, device: str) -> Stream:
+    def stream(self) -> Stream:
         """An empty one."""
         arguments, schema = dict(self.model), asdict(self.schema)
         if (rule := arguments.pop("rule", "default")) != "default":
             arguments["rule"] = getattr(ts, RULES[rule])()
-        model = getattr(ts, self.kind)(**arguments, device=device)
+        model = getattr(ts, self.kind)(**arguments)
         del schema["domain"]
         stream: Stream = ts.Stream(model, **schema, shared_labels=self.table.shared_labels)
         stream.ledger.notes["model"] = self.model
         return stream
 
-    def resumed(self, path: Path, device: str) -> Stream:
+    def resumed(self, path: Path) -> Stream:
         """The stream in `path`, which must have been made with these settings."""
         from thinstream.cli.run_info import is_run
 
         saved: Stream = None if is_run(path) else ts.load(path)  # type: ignore[assignment]
         if not isinstance(saved, ts.Stream):
             raise InputError(f"cannot resume {path}, which holds no model of a table")
-        fresh = self.stream("cpu")
+        fresh = self.stream()
         was, now = _settings(saved), _settings(fresh)
         if was["command"] != now["command"]:
             raise InputError(f"cannot resume {path}, which thinstream {was['command']} made")
@@ -61,8 +61,6 @@ class Recipe:
         saved.schema = replace(saved.schema, time_format=pattern, lateness=self.schema.lateness)
         if saved.slicer:
             saved.slicer.lateness = saved.schema.late_slices
-        if saved.model.device != device:
-            saved.model.device = device
         return saved
 
 

@@ -111,7 +111,7 @@ def _leading(tensor: Array, mode: int, allowed: float) -> tuple[Floats, Floats, 
     energy = float(sum_over_fibres(tensor, mode, lambda c: namespace(c).vecdot(c, c)).sum())
     while count <= most:
         vectors, energies = residual_vectors(np.zeros((tensor.shape[mode], 0)), tensor, mode, count)
-        unseen = max(energy - energies.sum(), 0) + 2 * DOUBLE_NOISE * energy
+        unseen = max(energy - float(energies.sum()), 0) + 2 * DOUBLE_NOISE * energy
         excess = unseen + energies[-_SPARE // 2 :].sum() - allowed
         if excess <= 0:
             return vectors, np.maximum(energies, 0), unseen

@@ -53,12 +53,8 @@ class StreamingCP:
         warmup: int | None = None,
         max_rows: int | None = None,
         seed: int = 0,
-        device: str = "cpu",
         comm: Any = None,
     ) -> None:
-        if device != "cpu":
-            raise InputError(f"device must be 'cpu' for a CP model, not {device!r}")
-        self.device = device
         problem = pose(rank, loss, nonnegative, seed, solver)
         if half_life is not None and half_life != math.inf:
             half_life = positive_number("half_life", half_life)

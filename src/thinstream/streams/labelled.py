@@ -51,7 +51,7 @@ class Labelled:
         """The label of each id of `mode`, which is a row of its factor. A free id has None."""
         mode = self._mode(mode)
         labels = self._sets[self._set_of[mode]]
-        size = max(labels.ids.max(initial=-1) + 1, self._model_shape()[mode])
+        size = max(int(labels.ids.max(initial=-1)) + 1, self._model_shape()[mode])
         by_id = np.full(size, None)
         by_id[labels.ids] = labels.at(np.arange(len(labels))).to_pylist()
         return list(by_id)

@@ -100,8 +100,6 @@ class Slicer:
         # The model refuses a slice whole, but it cannot take back the slices before it.
         if len(numbers) > 1 or model is not self.model:
             model = copy.deepcopy(model)
-            if model.device != self.model.device:
-                model.device = self.model.device
         taken, number = [], numbers.start
         try:
             for number in numbers:

@@ -16,12 +16,12 @@ from thinstream.tracking.tucker import StreamingTucker
 _UNLIMITED = 2**60  # bytes
 
 
-def hooi(tensor: Any, ranks: Sequence[int], *, device: str = "cpu") -> Tucker:
+def hooi(tensor: Any, ranks: Sequence[int]) -> Tucker:
     """The Tucker model at `ranks` by the higher-order orthogonal iteration, run to convergence.
 
     `tensor` is `Events`, a SciPy sparse array or a dense array.
     """
-    model = StreamingTucker(ranks, memory=_UNLIMITED, device=device)
+    model = StreamingTucker(ranks, memory=_UNLIMITED)
     return model.update(tensor).refresh().result()
 
 
@@ -40,7 +40,7 @@ def hosvd(tensor: Any, ranks: Sequence[int]) -> Tucker:
         for mode, factor in enumerate(factors):
             core = mode_dot(core, factor.T, mode)
     else:
-        ids = [np.arange(len(factor)) for factor in factors]
+        ids: list[Any] = [np.arange(len(factor)) for factor in factors]
         data = data._replace(shape=tuple(map(len, factors)))
         core = mode_dot(readout.projected(data, 0, factors, ids), factors[0].T, 0)
     dtype = np.float32 if single else np.float64

@@ -24,7 +24,7 @@ class Cells:
     Cells and slots keep their order of arrival, so no result depends on a table's capacity.
     """
 
-    def __init__(self, tally: Any, modes: NDArray[np.int64]) -> None:
+    def __init__(self, tally: Any, modes: Integers) -> None:
         self.tally, self.modes = tally, modes
         order = len(modes)
         self.assign([np.empty(0, np.int64)] * order, np.empty((0, order)), np.empty((2, 0)))
@@ -50,7 +50,7 @@ class Cells:
         ordered[starts[keys % at.MAX_ORDER] + slots] = keys // at.MAX_ORDER
         return np.split(ordered, ends[:-1])
 
-    def coords(self) -> list[NDArray[np.int64]]:
+    def coords(self) -> list[Integers]:
         """For each mode, the id of each cell."""
         return [ids[slots] for ids, slots in zip(self.numbers(), self.places.T, strict=True)]
 
@@ -78,7 +78,8 @@ class Cells:
         Returns, for each mode, the old slots that remain.
         """
         places = self.places.compress(wanted, axis=0)
-        numbers, remaining = self.numbers(), []
+        numbers = self.numbers()
+        remaining: list[Integers] = []
         for mode, column in enumerate(places.T):
             used = np.zeros(len(numbers[mode]), bool)
             used[column] = used[pinned[mode]] = True

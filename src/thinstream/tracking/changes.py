@@ -24,7 +24,7 @@ class Cells(NamedTuple):
 
     def add_to(self, tracker: Tracker, time: float, sign: float = 1.0) -> None:
         if len(self.coords):
-            coords = np.require(self.coords, np.int64, "CW")
+            coords = np.require(self.coords, np.int64, ["C", "W"])
             tracker.add_cells(coords, np.multiply(self.values, sign, dtype=float), time)
         tracker.extend(self.shape, time)
 

@@ -71,7 +71,7 @@ def _climb(
     captured = 0.0
     for _ in range(_MAX_SWEEPS):
         core, energies = _sweep(core, turns, widths, live, ranks, 0 * ranks)
-        before, captured = captured, energies[: ranks[-1]].sum()
+        before, captured = captured, float(energies[: ranks[-1]].sum())
         if captured - before <= 2e-4 * (norm2 - captured) + 1e-14 * norm2:
             break
     return core, captured

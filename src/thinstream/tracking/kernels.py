@@ -55,7 +55,7 @@ def _claim_slot(ids: Array, modes: Array, tally: Any, mode: int, number: int) ->
 @kernel(inline=True)
 def _home(table: Array, slots: Array, row: int, order: int) -> int:
     """Where the search for the cell with the slots `slots[row]` starts."""
-    key = 0
+    key: Any = 0
     for mode in range(order):
         key = key * 0x100000001B3 + np.int64(slots[np.uint64(row), mode])
     return _mix(key) & (len(table) - 1)
@@ -275,7 +275,7 @@ def _enter(
             value = (values[event] if len(values) else 1.0) * root * root
             if value == 0:
                 continue
-            place = np.int64(work[np.uint64(row), order])
+            place: Any = np.int64(work[np.uint64(row), order])
             place = _probe_cell(table, slots, place, work, row, order)
             if table[np.uint64(place)] < 0:
                 table[place] = tally.cells

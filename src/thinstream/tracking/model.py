@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thinstream import settings
-from thinstream.algebra import Events, Tucker, devices
+from thinstream.algebra import Events, Tucker
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.updates import as_coords
 from thinstream.errors import InputError
@@ -37,8 +37,6 @@ class TrackedModel:
         window_events: int | None = None,
         rule: Rule | None = None,
         memory: int | str = "1GB",
-        *,
-        device: str = "cpu",
     ) -> None:
         self.ranks, self.order = as_ranks(ranks), len(ranks)
         if half_life is not None:
@@ -63,7 +61,6 @@ class TrackedModel:
         )
         self._single: bool | None = None  # whether every update so far was float32
         self._ticked = False  # whether any came without a time
-        self.device = device
 
     # Changing
 
@@ -284,19 +281,6 @@ class TrackedModel:
     def nbytes(self) -> int:
         """How much of `memory` is in use."""
         return self._tracker.nbytes + (0 if self._log is None else self._log.nbytes)
-
-    @property
-    def device(self) -> str:
-        """Where large refreshes run: "cpu" or "cuda". A loaded model starts on "cpu"."""
-        return self._device
-
-    @device.setter
-    def device(self, device: str) -> None:
-        if isinstance(self._tracker, Retained):
-            self._tracker.xp = devices.library(device)
-        elif device != "cpu":
-            raise InputError(f"device={device!r} is for the default rule; {self.rule} uses the CPU")
-        self._device = device
 
     # Saving
 

@@ -1,10 +1,8 @@
-"""The retained tensor as a refresh sees it: something to multiply by, on the host or a GPU."""
-
-from typing import Any
+"""The retained tensor as a refresh sees it: something to multiply by."""
 
 import numpy as np
 
-from thinstream.algebra.arrays import Array, Floats, Integers, namespace
+from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.dense import DensePart
 from thinstream.tracking.scatter import SparseCells
@@ -18,29 +16,22 @@ class Operand:
 
     def __init__(
         self,
-        xp: Any,
         shape: list[int],
         places: Integers,
         values: Floats,
         dense: tuple[DensePart, list[Integers], Floats] | None = None,
     ) -> None:
         self.shape = shape
-        self.cells: Any = SparseCells(places, values)
-        if xp is not np:
-            from thinstream.tracking.cuda import DeviceCells
-
-            self.cells = DeviceCells(places, values)
-        values = self.cells.values
-        self.xp, self._squares = namespace(values), values * values
+        self.cells, self._squares = SparseCells(places, values), values * values
         self.gross2 = self.norm2 = float(self._squares.sum())
         self.core = None
         if dense is not None:
             part, rows, under = dense
-            self.core = xp.asarray(part.core)
-            self.factors = [None if f is None else xp.asarray(f) for f in part.factors]
-            self.rows = [xp.asarray(slots) for slots in rows]
-            self._squares += 2 * values * xp.asarray(under)
-            dense2 = float(xp.vdot(self.core, self.core))
+            self.core = part.core
+            self.factors = part.factors
+            self.rows = rows
+            self._squares += 2 * values * under
+            dense2 = float(np.vdot(self.core, self.core))
             self.gross2 += dense2  # what rounding errors are relative to
             self.norm2 = max(float(self._squares.sum()) + dense2, 0.0)
         self.size = len(values) + (0 if self.core is None else self.core.size)
@@ -51,7 +42,7 @@ class Operand:
         if self.core is not None:
             matrix, factor = unfold(self.core, mode), self.factors[mode]
             if factor is None:
-                out[self.rows[mode]] += self.xp.einsum("ij,ij->i", matrix, matrix)
+                out[self.rows[mode]] += np.einsum("ij,ij->i", matrix, matrix)
             else:
                 out[self.rows[mode]] += ((factor @ (matrix @ matrix.T)) * factor).sum(axis=1)
         return out

@@ -78,7 +78,7 @@ class Projection:
             kernels.note_spectrum(self.cores, self.spectra, mode, rank, matrix)
         self.anchor()
         # A tensor's spare slices can outweigh its weakest, yet the refresh found no use for them.
-        np.minimum(*self.spectra.swapaxes(0, 1), out=self.spectra[:, at.SPARE])
+        self.spectra[:, at.SPARE] = self.spectra.min(axis=1)
 
     def anchor(self) -> None:
         """Note the core's weakest singular values."""

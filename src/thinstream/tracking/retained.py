@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from thinstream.algebra import CP, Tucker
-from thinstream.algebra.arrays import Floats, Integers, to_host
+from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import mode_dot
 from thinstream.compiling import unchecked
@@ -24,7 +24,7 @@ from thinstream.tracking.square import NARROW
 
 _CHUNK = 1 << 17
 _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
-_LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
+_LARGE = 100_000  # cells, from which a refresh is worth threads
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
 _SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2", "inside2")
@@ -55,7 +55,6 @@ class Retained:
     ) -> None:
         order = len(ranks)
         self.ranks, self.half_life, self.memory, self.evicts = ranks, half_life, memory, evicts
-        self.xp: Any = np  # the library for large refreshes
         widths = [padded(rank + max(6 if order == 2 else 4, rank // 4)) for rank in ranks]
         id_bytes = 128 + 32 * max(widths)  # its table rows, and four copies of a row in a refresh
         least = 2 * id_bytes * sum(widths) + 48 * math.prod(widths)
@@ -116,7 +115,9 @@ class Retained:
         shape = tuple(map(len, factors))
         factors = [factors[0] * (self._admit(shape, peak, time) * peak), *factors[1:]]
         bases = self._dense_bases(shape)
-        projected = [basis.T @ factor for basis, factor in zip(bases, factors, strict=True)]
+        projected: list[Floats] = [
+            basis.T @ factor for basis, factor in zip(bases, factors, strict=True)
+        ]
         self.data.terms.append(factors)
         norm2 = float(np.prod([factor.T @ factor for factor in factors], axis=0).sum())
         self._note_dense(CP(np.ones(factors[0].shape[1]), projected).to_dense(), norm2)
@@ -169,9 +170,9 @@ class Retained:
                 self.data.sketch.add(data.sketch, unit * factor)
             else:  # a sketch cannot be renumbered
                 self.data.truncated2 += (data.sketch.norm() * unit * factor) ** 2
-        pairs = zip(ids, other.shape, strict=True)
+        sizes = zip(ids, other.shape, strict=True)
         self.extend(
-            tuple(n if new is None else new[:n].max(initial=-1) + 1 for new, n in pairs), now
+            tuple(n if new is None else int(new[:n].max(initial=-1)) + 1 for new, n in sizes), now
         )
 
     @contextmanager
@@ -192,7 +193,6 @@ class Retained:
 
     def reranked(self, ranks: tuple[int, ...]) -> Self:
         new = type(self)(ranks, self.half_life, self.memory, self.evicts)
-        new.xp = self.xp
         new._restore_data(self.to_state())
         widths = new.fit.widths
         bases = [pad(b[:, :w], (0, w)) for b, w in zip(self.fit.bases, widths, strict=True)]
@@ -283,7 +283,7 @@ class Retained:
         norm2 = gross2 = 0.0
         if self._narrow and not dense and len(cells) < _LARGE:
             core, norm2 = subspace.refit_cells(
-                cells.places, cells.values, *bases, fit.live, self.ranks[0], goal, seed
+                cells.places, cells.values, bases[0], bases[1], fit.live, self.ranks[0], goal, seed
             )
             gross2 = norm2
         if norm2 < subspace.SMALLEST:
@@ -295,8 +295,7 @@ class Retained:
     def _refit(self, bases: list[Floats], goal: Any, seed: int) -> tuple[Floats, float, float]:
         """Improve the bases from Python. Returns the core, and the squared net and gross norms."""
         holdings, live = self.data, self.fit.live.copy()
-        xp = self.xp if self.cells + holdings.dense.core.size >= _LARGE else np
-        data = holdings.operand(xp)
+        data = holdings.operand()
         if data.gross2 < subspace.SMALLEST and (peak := holdings.peak()) > 0:
             step = min(-2 * round(math.log2(peak) / 2), 500)  # all that was large has cancelled
             self._multiply(2.0**step)
@@ -305,12 +304,12 @@ class Retained:
         if data.gross2 == 0:
             self.fit.rows[:] = self.fit.live[:] = 0
             return np.zeros(self.fit.widths), 0.0, 0.0
-        start, norms = list(map(xp.asarray, bases)), (data.norm2, data.gross2)
+        norms = (data.norm2, data.gross2)
         first, (_, *others), core = subspace.refit(
-            data, start, live, self.ranks, data.energies(0), norms, goal, seed
+            data, bases, live, self.ranks, data.energies(0), norms, goal, seed
         )
         for basis, better in zip(bases, (first, *others), strict=True):
-            basis[...] = to_host(better)
+            basis[...] = better
         self.fit.live[:] = live
         return core, *norms
 
@@ -360,7 +359,7 @@ class Retained:
         norm2, gross2 = tally["norm2"] + tally["growth2"], tally["gross2"] + abs(tally["growth2"])
         error2 = tally["error2"] + tally["growth2"] - tally["gained2"]
         if tally["has_dense"] and any(tally[name] for name in ("moved2", *_NORMS)):
-            data = self.data.operand(np)
+            data = self.data.operand()
             norm2, gross2, error2 = data.norm2, data.gross2, data.norm2 - self._captured()
         return math.sqrt(max(norm2, 0.0)), math.sqrt(max(error2, 0.0) + _ROUNDING * gross2)
 

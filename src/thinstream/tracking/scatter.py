@@ -1,4 +1,4 @@
-"""Products of sparse cells with bases, on the host. `cuda` has the same class for a GPU."""
+"""Products of sparse cells with bases."""
 
 import math
 from typing import Any

@@ -5,7 +5,7 @@ Each has a kernel for narrow blocks on the host, and an array API form for any o
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def _gram(block: Array) -> Array:
 def gram(block: Array) -> Floats:
     """block' block, on the host."""
     if _narrow(block):
-        return sum(_in_bands(lambda band: _gram(block[band]), block))
+        return reduce(np.add, _in_bands(lambda band: _gram(block[band]), block))
     return np.ascontiguousarray(to_host(block.T @ block))
 
 
