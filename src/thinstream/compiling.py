@@ -49,7 +49,7 @@ def kernel[Function: Callable[..., Any]](
         dispatcher = numba.njit(**options)(function)
         if extending.is_jitted(dispatcher):  # not under NUMBA_DISABLE_JIT
             with suppress(RuntimeError):  # no writable cache folder
-                dispatcher._cache = _Cache(function)
+                dispatcher._cache = _Cache(function)  # type: ignore[attr-defined]
         return cast(Function, dispatcher)
 
     return compile_lazily

@@ -55,6 +55,8 @@ class _Spectrum:
         self._find(self._most if cheap else _FEW)
 
     def _find(self, count: int) -> None:
+        energies: Floats
+        vectors: Floats
         if count < self._most:
             subspace = _as_if_random(self._size)
             for _ in range(2):
