@@ -60,6 +60,26 @@ def test_many_pairs_that_rise_together_enter():
         assert_tracks(model.update(ts.Events([[cell, cell]])), matrix)
 
 
+def test_a_weak_block_whose_empty_cells_fill_enters(rng):
+    blocks = [(rng.random((12, 12)) < 0.5) * (20 - 0.2 * number) for number in range(30)]
+    matrix = sparse.block_diag(blocks).toarray()
+    model = ts.StreamingSVD(10).update(ts.Events(np.argwhere(matrix), matrix[matrix > 0]))
+    holes = np.argwhere(blocks[-1] == 0) + 29 * 12
+    for step in range(3000):
+        matrix[tuple(cell := holes[step % len(holes)])] += 1
+        model.update(ts.Events([cell]))
+        if step % 100 == 0:
+            assert_tracks(model, matrix)
+
+
+def test_the_error_covers_the_rounding_of_float32_results(rng):
+    for first, second in rng.standard_normal((40, 2, 6, 5)).astype(np.float32):
+        model = ts.StreamingSVD(2).update(first).update(second / 16)
+        total = first.astype(float) + second / 16
+        fitted = ts.SVD(*(part.astype(float) for part in model.result())).to_dense()
+        assert model.error >= np.linalg.norm(total - fitted) / np.linalg.norm(total)
+
+
 def test_a_component_that_is_worn_away_leaves():
     matrix = np.diag([50.0, 40, 30, 29, 28])
     model = ts.StreamingSVD(3).update(matrix)

@@ -238,7 +238,7 @@ class TrackedModel:
     def error(self) -> float:
         """||A - model|| / ||A|| in the Frobenius norm; an upper bound unless `error_is_exact`."""
         error = self._tracker.error()
-        return math.hypot(error, 2.0**-22) if self._single and error else error  # for rounding
+        return error + 2.0**-22 if self._single and error else error  # for rounding
 
     @property
     def error_is_exact(self) -> bool:

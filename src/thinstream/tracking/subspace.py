@@ -60,6 +60,25 @@ def _strengths(core: Array, rank: int) -> Array:
     return out
 
 
+@kernel()
+def _promotion(gram: Array, kept: int) -> Array:
+    """The swap, if any, that saves the best of the last probes in place of the weakest kept column.
+
+    A probe ranks by one row's norm at first. Only now, multiplied again, does it show its block's.
+    """
+    best = kept - 1
+    for column in range(kept, len(gram)):
+        if gram[column, column] > gram[best, best]:
+            best = column
+    if best < kept or not kept:
+        return np.zeros((0, 0))
+    swap = np.zeros(gram.shape)
+    for column in range(len(swap)):
+        swap[column, column] = column != best and column != kept - 1
+    swap[best, kept - 1] = swap[kept - 1, best] = 1.0
+    return swap
+
+
 @shared
 def _matrix_round(
     data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, seed: int
@@ -67,7 +86,11 @@ def _matrix_round(
     """U = orth(A V), and the SVD of A'U from its Gram matrix, repeated if that loses digits."""
     left = _contract(data, 0, bases[0], bases[1])
     if energy.shape[0]:
-        left = tall.probe(left, energy, min(live[0], live[1], left.shape[1] - PROBES), seed)
+        kept = min(live[0], live[1], left.shape[1] - PROBES)
+        swap = _promotion(tall.gram(left), kept)
+        if len(swap):
+            left = tall.times(left, swap)
+        left = tall.probe(left, energy, kept, seed)
     left, live[0] = tall.orthonormalise(left)
     right = _contract(data, 1, bases[1], left)
     for attempt in range(4):
@@ -109,7 +132,9 @@ def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any, order
     # The weakest singular value should be right too, even where the error would hardly notice.
     scale = min(error2, max(5 * now[-1], 0.1 * error2)) if order == 2 else error2
     if count == 1:
-        return error2 <= floor or (gain < 0.02 * scale and outside2 < 0.1 * scale)
+        # A probe shows its worth only in the next round, so go on if much change is unexplained.
+        explained = outside2 < 0.1 * scale and outside2 - gain < 0.015 * error2
+        return error2 <= floor or (gain < 0.02 * scale and explained)
     return error2 <= floor or gain < 0.005 * scale + floor
 
 
