@@ -9,8 +9,8 @@ from pathlib import Path
 def main() -> None:
     folder = Path(__file__).parent
     names = sorted(
-        path.stem
-        for path in folder.glob("[a-z]*.py")
+        path.stem if path.parent == folder else path.parent.name
+        for path in (*folder.glob("[a-z]*.py"), *folder.glob("*/__init__.py"))
         if "\ndef main(argv" in path.read_text(encoding="utf-8")
     )
     if len(sys.argv) < 2 or sys.argv[1] not in names:

@@ -16,12 +16,13 @@ EVENTS = {"DARPA": 1_000_000, "email-Eu": 300_000, "Chicago": 300_000}
 def hooi_round(tensor, factors):
     """Update `factors` in place, and return the core's squared norm."""
     for mode, factor in enumerate(factors):
-        one, two = (axis for axis in range(3) if axis != mode)
         size, rank = factor.shape
-        rows = factors[one][tensor.coords[one], :, None] * factors[two][tensor.coords[two], None, :]
+        rows, *others = (f[tensor.coords[k]] for k, f in enumerate(factors) if k != mode)
+        for other in others:
+            rows = (rows[:, :, None] * other[:, None, :]).reshape(tensor.nnz, -1)
         cells = np.arange(tensor.nnz + 1)
         spread = sparse.csc_array((tensor.data, tensor.coords[mode], cells), (size, tensor.nnz))
-        unfolding = spread @ rows.reshape(tensor.nnz, -1)
+        unfolding = spread @ rows
         energies, right = linalg.eigh(unfolding.T @ unfolding, driver="evd")
         factors[mode] = np.linalg.qr(unfolding @ right[:, : -rank - 1 : -1]).Q
     return energies[-rank:].sum()
