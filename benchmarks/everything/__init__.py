@@ -4,6 +4,7 @@ Each side takes its best time of up to five runs; the first may load compiled co
 """
 
 import argparse
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,10 @@ from benchmarks.everything.case import SCALES
 from benchmarks.harness import print_table
 
 PARTS = ["tracking", "fields", "cp", "events"]
+
+
+def _cpu_time() -> float:
+    return time.process_time() + sum(os.times()[2:4])
 
 
 def _best(job: Callable[[], object], clock: Callable[[], float], at_least: int) -> float:
@@ -27,7 +32,7 @@ def _best(job: Callable[[], object], clock: Callable[[], float], at_least: int) 
 
 
 def _rows(options: argparse.Namespace) -> Iterator[list[object]]:
-    clock = time.process_time if options.cpu_time else time.perf_counter
+    clock = _cpu_time if options.cpu_time else time.perf_counter
     for part in options.parts:
         for scale in options.scales:
             for case in import_module(f"{__name__}.{part}").cases(scale, options.seed):
@@ -43,6 +48,6 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--scales", nargs="+", choices=SCALES, default=list(SCALES))
     parser.add_argument("--only", default="", help="a regular expression for the first 3 columns")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cpu-time", action="store_true", help="of this process alone")
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is shared")
     header = ["feature", "interface", "input", "scale", "ms", "beside", "its ms", "its / ours"]
     print_table(header, _rows(parser.parse_args(argv)))

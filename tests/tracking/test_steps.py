@@ -1,4 +1,4 @@
-"""The steps of a refresh against NumPy, on threads and in the array API."""
+"""The steps of a refresh against NumPy, on threads, in the array API and on a GPU."""
 
 import array_api_strict as strict
 import numpy as np
@@ -9,7 +9,9 @@ from tensors import assert_tracks, drifting, summed
 
 import thinstream as ts
 from thinstream import threads
-from thinstream.tracking import retained, scatter, square, subspace, tall, unfolding
+from thinstream.algebra.arrays import to_host
+from thinstream.algebra.devices import library
+from thinstream.tracking import operand, retained, scatter, square, subspace, tall, unfolding
 
 
 @pytest.fixture
@@ -17,6 +19,13 @@ def three_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", 3)
     monkeypatch.setattr(scatter, "_FEWEST_SHARED", 512)
     monkeypatch.setattr(tall, "_FEWEST_SHARED", 8)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    return request.param
 
 
 @pytest.mark.parametrize("width", [8, 16, 24, 56])
@@ -46,27 +55,31 @@ def test_directions_are_left_singular_vectors(rng, width, count):
 
 
 @pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
-def test_contractions(rng, shape, three_threads):
+def test_contractions(rng, shape, three_threads, device):
     places = drifting(rng, 700, shape).astype(np.int32)
     values, widths = rng.standard_normal(700), (16, 8, 24, 8)
-    cells, tensor = scatter.SparseCells(places, values), summed(places, values, shape)
+    xp = library(device)
+    cells, tensor = (
+        operand.Operand(shape, places, values, None, xp).cells,
+        summed(places, values, shape),
+    )
     bases = [rng.standard_normal(pair) for pair in zip(shape, widths, strict=False)]
     for mode, size in enumerate(shape):
-        others = {axis: basis for axis, basis in enumerate(bases) if axis != mode}
+        others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
         first = 2 * (len(shape) > 2)
         np.testing.assert_allclose(
-            cells.contract(mode, first, size, others), expected[first:], atol=1e-11
+            to_host(cells.contract(mode, first, size, others)), expected[first:], atol=1e-11
         )
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
-        np.testing.assert_allclose(cells.sums(mode, size, cells.values), sums, atol=1e-11)
+        np.testing.assert_allclose(to_host(cells.sums(mode, size, cells.values)), sums, atol=1e-11)
 
 
 @pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
-def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads):
+def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads, device):
     monkeypatch.setattr(retained, "_LARGE", 0)
     monkeypatch.setattr(unfolding, "_LARGEST", 1)
-    model, total = ts.StreamingTucker((3,) * len(shape)), np.zeros(shape)
+    model, total = ts.StreamingTucker((3,) * len(shape), device=device), np.zeros(shape)
     model.update(total)
     for coords in np.split(drifting(rng, 450, shape), 3):
         assert_tracks(model.update(ts.Events(coords)), total := total + summed(coords, 1, shape))

@@ -1,7 +1,7 @@
 """The few operations of the sampled solver that need a kernel, on the CPU.
 
-array_engine.py has the same for any array library. All else in that solver is written once,
-against the array API.
+array_engine.py has the same for any array library, and cuda_engine.py for a GPU. All else in that
+solver is written once, against the array API.
 """
 
 from functools import partial
@@ -17,12 +17,13 @@ from thinstream.compiling import kernel
 from thinstream.gcp import cells, passes
 
 BETA1, BETA2 = 0.9, 0.999
+TINY = 1e-250  # keeps the second moment from subnormals, and the step from 0 / 0
 
 
 def adam_moments(g: Array, mean: Array, square: Array, scale: Array) -> tuple[Array, Array, Array]:
     """Adam's moments after the gradient `g`, and the step to subtract."""
     mean = BETA1 * mean + (1 - BETA1) * g
-    square = BETA2 * square + (1 - BETA2) * g * g + 1e-250  # no subnormals, and no 0 / 0
+    square = BETA2 * square + (1 - BETA2) * g * g + TINY
     return mean, square, scale * mean / square**0.5
 
 

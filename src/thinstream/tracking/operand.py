@@ -1,5 +1,7 @@
 """The retained tensor as a refresh sees it: something to multiply by."""
 
+from typing import Any
+
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers
@@ -9,7 +11,7 @@ from thinstream.tracking.scatter import SparseCells
 
 
 class Operand:
-    """Cells plus a dense part, indexed by slot.
+    """Cells plus a dense part, indexed by slot, in NumPy or CuPy as `xp`.
 
     `rows[mode]` is the slot of each of the dense part's ids, and `under` its value at each cell.
     """
@@ -19,19 +21,27 @@ class Operand:
         shape: list[int],
         places: Integers,
         values: Floats,
-        dense: tuple[DensePart, list[Integers], Floats] | None = None,
+        dense: tuple[DensePart, list[Integers], Floats] | None,
+        xp: Any,
     ) -> None:
         self.shape = shape
-        self.cells, self._squares = SparseCells(places, values), values * values
+        self.cells: Any
+        if xp is np:
+            self.cells = SparseCells(places, values)
+        else:
+            from thinstream.tracking.cuda import DeviceCells
+
+            self.cells = DeviceCells(places, values)
+        values = self.cells.values
+        self._squares = values * values
         self.gross2 = self.norm2 = float(self._squares.sum())
         self.core = None
         if dense is not None:
             part, rows, under = dense
-            self.core = part.core
-            self.factors = part.factors
-            self.rows = rows
-            self._squares += 2 * values * under
-            dense2 = float(np.vdot(self.core, self.core))
+            self.core, self.rows = xp.asarray(part.core), list(map(xp.asarray, rows))
+            self.factors = [None if f is None else xp.asarray(f) for f in part.factors]
+            self._squares += 2 * values * xp.asarray(under)
+            dense2 = float(xp.vdot(self.core, self.core))
             self.gross2 += dense2  # what rounding errors are relative to
             self.norm2 = max(float(self._squares.sum()) + dense2, 0.0)
         self.size = len(values) + (0 if self.core is None else self.core.size)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from thinstream.algebra import CP, Tucker
-from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.arrays import Floats, Integers, to_host
 from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import mode_dot
 from thinstream.compiling import unchecked
@@ -24,7 +24,7 @@ from thinstream.tracking.square import NARROW
 
 _CHUNK = 1 << 17
 _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
-_LARGE = 100_000  # cells, from which a refresh is worth threads
+_LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
 _SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2", "inside2")
@@ -68,6 +68,7 @@ class Retained:
         self.modes = np.zeros((order, at.SPAN + 1), np.int64)
         self.data = Holdings(self.tally, self.modes, memory if evicts else math.inf, id_bytes)
         self.fit = Projection(self.modes, ranks, widths)
+        self.xp: Any = np  # the library for large refreshes
         self._deferred = False
         self._narrow = order == 2 and widths[0] <= NARROW
 
@@ -193,6 +194,7 @@ class Retained:
 
     def reranked(self, ranks: tuple[int, ...]) -> Self:
         new = type(self)(ranks, self.half_life, self.memory, self.evicts)
+        new.xp = self.xp
         new._restore_data(self.to_state())
         widths = new.fit.widths
         bases = [pad(b[:, :w], (0, w)) for b, w in zip(self.fit.bases, widths, strict=True)]
@@ -295,7 +297,8 @@ class Retained:
     def _refit(self, bases: list[Floats], goal: Any, seed: int) -> tuple[Floats, float, float]:
         """Improve the bases from Python. Returns the core, and the squared net and gross norms."""
         holdings, live = self.data, self.fit.live.copy()
-        data = holdings.operand()
+        xp = self.xp if self.cells + holdings.dense.core.size >= _LARGE else np
+        data = holdings.operand(xp)
         if data.gross2 < subspace.SMALLEST and (peak := holdings.peak()) > 0:
             step = min(-2 * round(math.log2(peak) / 2), 500)  # all that was large has cancelled
             self._multiply(2.0**step)
@@ -304,12 +307,12 @@ class Retained:
         if data.gross2 == 0:
             self.fit.rows[:] = self.fit.live[:] = 0
             return np.zeros(self.fit.widths), 0.0, 0.0
-        norms = (data.norm2, data.gross2)
+        start, norms = list(map(xp.asarray, bases)), (data.norm2, data.gross2)
         first, (_, *others), core = subspace.refit(
-            data, bases, live, self.ranks, data.energies(0), norms, goal, seed
+            data, start, live, self.ranks, data.energies(0), norms, goal, seed
         )
         for basis, better in zip(bases, (first, *others), strict=True):
-            basis[...] = better
+            basis[...] = to_host(better)
         self.fit.live[:] = live
         return core, *norms
 

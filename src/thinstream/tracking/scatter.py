@@ -1,4 +1,4 @@
-"""Products of sparse cells with bases."""
+"""Products of sparse cells with bases, on the host. cuda.py has the same for a GPU."""
 
 import math
 from typing import Any
