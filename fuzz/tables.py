@@ -25,7 +25,8 @@ with atheris.instrument_imports(include=["thinstream"]):
     from thinstream import InputError
     from thinstream.formats import jsonlines, sources, tensors  # noqa: F401
     from thinstream.formats.chunks import ReadOptions
-    from thinstream.formats.events import Clock, EventFiles
+    from thinstream.formats.clock import Clock
+    from thinstream.formats.events import EventFiles
     from thinstream.formats.parts import Part
     from thinstream.formats.schema import Schema
 

@@ -1,7 +1,8 @@
 """Reading files into plain rows, for the tests of the readers."""
 
 from thinstream.formats.chunks import ReadOptions
-from thinstream.formats.events import Clock, EventFiles
+from thinstream.formats.clock import Clock
+from thinstream.formats.events import EventFiles
 from thinstream.formats.parts import Part
 
 

@@ -25,6 +25,8 @@ def folder(tmp_path, monkeypatch):
 
 
 class Run(subprocess.Popen):
+    remarks = ()
+
     def send(self, text):
         self.stdin.write(text)
         self.stdin.flush()
@@ -32,7 +34,9 @@ class Run(subprocess.Popen):
     def reaches(self, count, key="rows"):
         """The first status line with that count."""
         for line in self.stderr:
-            if not line.startswith("thinstream: the first"):
+            if line.startswith(("thinstream: the first", "thinstream: alert")):
+                self.remarks += (line,)
+            else:
                 status = json.loads(line)
                 if (status[key] or 0) >= count:
                     assert status[key] == count
@@ -118,6 +122,19 @@ def test_a_log_is_followed_through_rotations_and_a_restart():
     with running("svd log --follow --resume") as run:
         run.reaches(160)
         assert run.ended()["rows"] == 160
+
+
+def test_an_alert_is_printed_once_while_the_feed_goes_on(rng):
+    pairs = rng.integers(0, 20, (3000, 2)).tolist()
+    Path("log").write_text(HEADER + "".join(f"s{a},d{b},{k}\n" for k, (a, b) in enumerate(pairs)))
+    with running("svd log --follow --scores scores.csv") as run:
+        run.reaches(3000)
+        for stop in (3200, 3400):
+            append("log", "".join(f"s1,d2,{k}\n" for k in range(stop - 200, stop)))
+            run.reaches(stop)
+        run.ended()
+    (alert,) = (line for line in run.remarks if "flood" in line)
+    assert alert.startswith("thinstream: alert: ") and "src = s1, dst = d2 had" in alert
 
 
 def test_a_pipe_that_is_replayed_counts_once():

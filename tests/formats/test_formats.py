@@ -248,7 +248,9 @@ def test_matrix_market_reads_as_scipy_reads_it(read, rng, symmetry, form):
     given = matrix if form == "array" else scipy.sparse.coo_array(matrix)
     field = None if form == "array" else form
     scipy.io.mmwrite(file := io.BytesIO(), given, "a comment", field, symmetry=symmetry)
-    expected = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(file.getvalue()))).toarray()
+    expected = scipy.sparse.coo_array(
+        scipy.io.mmread(io.BytesIO(file.getvalue()), spmatrix=False)
+    ).toarray()
     np.testing.assert_array_equal(dense(read(file.getvalue(), None), matrix.shape), expected)
 
 

@@ -128,6 +128,25 @@ def test_one_wild_time_is_a_bad_row_wherever_it_falls(read, place):
     assert [(row.line, row.column) for row in bad] == [(place + 2, "when")]
 
 
+@pytest.mark.parametrize("place", [0, 1, 70, 127, 250])
+@pytest.mark.parametrize("wild", [[10**9] * 2, [10**9, 10**8, 10**9], [10**9] * 32])
+def test_a_run_of_wild_times_is_no_gap(read, place, wild):
+    times, bad = list(range(1000, 1300)), []
+    assert read([*times[:place], *wild, *times[place:]], bad=bad, half_life=10) == times
+    assert [row.line - 2 for row in bad] == list(range(place, place + len(wild)))
+
+
+def test_frequent_wild_times_do_not_vouch_for_each_other(read):
+    times = [10**9 if k % 7 == 3 else k for k in range(300)]
+    assert read(times, bad=[], half_life=10) == [k for k in times if k < 300]
+
+
+def test_late_rows_after_a_gap_and_files_in_reverse_are_not_wild(read):
+    old, new = list(range(30)), list(range(10**6, 10**6 + 30))
+    for times in (old + new + [30], old + new[:3] + [30] + new[3:], new + old):
+        assert read(times, half_life=1) == times
+
+
 def test_a_real_gap_and_disorder_are_not_wild(read, rng):
     for times in ([1, 2, 3, 10**9, 10**9 + 1], [1, 2, 10**9], (rng.permutation(500) * 99).tolist()):
         assert read(times, half_life=1) == times

@@ -203,7 +203,21 @@ def test_batches_grow_with_the_model_and_ignore_file_ends(tmp_path, monkeypatch)
     update = stream.model.update
     stream.model.update = lambda events: (sizes.append(len(events)), update(events))
     stream.read([tmp_path / "a", tmp_path / "b"])
-    assert sizes == [12, 12, 24, 48, 4]
+    assert sizes == [24, 24, 48, 4]
+
+
+def test_the_audit_keeps_the_latest_slices_that_fit(rng, monkeypatch):
+    monkeypatch.setattr("thinstream.streams.audit._BLOCK_ROWS", 1000)
+    monkeypatch.setattr("thinstream.streams.audit._MOST_BYTES", 2500)
+    stream = ts.Stream(ts.StreamingCP(1), ["a", "b"], "t", every=1)
+    stream.slicer.audit = Audit(0)
+    for day in range(30):
+        a, b = rng.integers(0, 10, (2, 200))
+        stream.update({"a": a, "b": b, "t": np.full(200, day)})
+    error, exact, slices, chance = stream.flush().slicer.audit.relative_error(stream.model)
+    assert exact and 0 < slices < 30
+    # Poisson counts with a mean of 2 have a variance of 2 and a mean square of 6.
+    assert (error, chance) == pytest.approx([(2 / 6) ** 0.5] * 2, rel=0.05)
 
 
 def test_read_takes_files(tmp_path):
@@ -278,11 +292,11 @@ def test_the_audit_matches_the_dense_error(rng, monkeypatch, loss, kept):
     if loss == "bernoulli":
         data, model = np.sign(data), model / (1 + model)
     true = np.linalg.norm(data - model) / np.linalg.norm(data)
-    error, exact, _ = audit.relative_error(stream.model)
+    error, exact, *_ = audit.relative_error(stream.model)
     assert exact and error == pytest.approx(true)
     assert stream.slices() == [str(day) for day in range(30 - kept, 30)]
     monkeypatch.setattr("thinstream.streams.audit._MOST_VISITED", 0)
-    bound, exact, _ = audit.relative_error(stream.model)
+    bound, exact, *_ = audit.relative_error(stream.model)
     assert exact == (loss != "bernoulli") and bound >= error
 
 

@@ -5,10 +5,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from thinstream.cli.printing import say, say_table
-from thinstream.streams.scores.alerts import ODD_SLICE, extent
+from thinstream.cli.printing import say, say_table, warn
 
 _SHOWN = 5
 
@@ -30,10 +27,27 @@ def scores_file(path: Path, stream: Any, files: Any) -> Iterator[Callable[[], No
             file.finish(files.rows_read)
 
 
+class Alarm:
+    """Prints the alerts of a live feed as they begin, since its summary comes only at its end."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream, self._scored = stream, stream.scores.count
+
+    def tick(self, live: bool) -> None:
+        from thinstream.streams.scores.alerts import extent
+
+        since, self._scored = self._scored, self.stream.scores.count
+        for alert in (
+            self.stream.scores.alerts(self.stream, since) if live and since < self._scored else ()
+        ):
+            where = extent(alert._asdict())
+            warn(f"alert: {alert.score:.1f} {alert.kind}: {alert.reason} ({where})")
+
+
 def say_alerts(summary: dict[str, Any]) -> None:
-    """Print the worst alerts and slices, if the summary has alerts."""
-    if "alerts" not in summary:
-        return
+    """Print the worst alerts and slices."""
+    from thinstream.streams.scores.alerts import extent, odd_slices
+
     say()
     say("Top alerts:" if summary["alerts"] else "No alerts: no row stood out.")
     lines = []
@@ -44,8 +58,5 @@ def say_alerts(summary: dict[str, Any]) -> None:
         ]
     if lines:
         say_table(lines, ">")
-    scores = np.asarray(summary.get("slice_scores", ()))
-    worst = [k for k in np.argsort(-scores, kind="stable")[:_SHOWN] if scores[k] > ODD_SLICE]
-    if worst:
-        names = (f"{summary['slice_starts'][k]} ({scores[k]:.1f})" for k in worst)
-        say(f"Unusual slices: {', '.join(names)}")
+    if odd := odd_slices(summary.get("slice_scores", ()), summary.get("slice_starts", ()), _SHOWN):
+        say(f"Unusual slices: {odd}")

@@ -30,7 +30,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _command in (demo, svd, tucker, cp, compress, extract, export, info, query, report, merge):
-    app.command()(_command)
+    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _print_version(asked: bool) -> None:
@@ -81,7 +81,7 @@ def _fail(message: str, code: int) -> int:
 
 def _reuse_freed_memory() -> None:
     """glibc hands each block's buffers back to the kernel, only to fault their pages in again."""
-    if sys.platform == "linux" and not os.environ.get("NOMALLOPT"):
+    if sys.platform == "linux":
         import ctypes
 
         if tune := getattr(ctypes.CDLL(None), "mallopt", None):

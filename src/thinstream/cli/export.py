@@ -66,29 +66,24 @@ def export(
 def _export_model(file: Path, output: Path, kind: str | None) -> list[Path]:
     import numpy as np
 
-    from thinstream.algebra.results import SVD
     from thinstream.formats import exports
-    from thinstream.formats.buffers import text_array, to_arrow
+    from thinstream.formats.buffers import to_arrow
     from thinstream.formats.outputs import refuse_overwriting
     from thinstream.persistence import load
+    from thinstream.streams.labelled import core_and_factors
 
     saved = load(file)
     stream = saved if hasattr(saved, "schema") else None
     model = saved if stream is None else stream.model
     if not all(model.shape or (0,)):
         raise InputError(f"{file} holds an empty model")
-    result = model.result()
-    core, factors = (result.s, [result.U, result.Vt.T]) if isinstance(result, SVD) else result
-    modes = []
-    for mode, factor in enumerate(factors):
-        if stream is None:
-            name, labels = f"mode_{mode + 1}", to_arrow(np.arange(len(factor)))
-        elif mode == len(stream.modes):
-            name, labels = stream.schema.time or "slice", text_array(stream.slices())
-        else:
-            entries, factor = stream._loadings(mode, factor)
-            name, labels = stream.modes[mode], stream._sets[stream._set_of[mode]].at(entries)
-        modes.append(exports.Mode(name, labels, factor))
+    core, factors = core_and_factors(model.result())
+    modes = [
+        exports.Mode(*stream._labelled(mode, factor))
+        if stream
+        else exports.Mode(f"mode_{mode + 1}", to_arrow(np.arange(len(factor))), factor)
+        for mode, factor in enumerate(factors)
+    ]
     kind, output = exports.choose(kind, output, file.stem)
     refuse_overwriting(output, [file])
     return exports.WRITERS[kind](output, core, modes)

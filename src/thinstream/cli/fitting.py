@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
+from thinstream.cli.alerts import Alarm, scores_file
 from thinstream.cli.options import Running
 from thinstream.cli.printing import progress, say, say_json, size_text, warn
 from thinstream.cli.recipes import Recipe
@@ -14,7 +15,8 @@ from thinstream.cli.summary import say_summary, summarise
 from thinstream.cli.unattended import Checkpoints, Status, catching_signals, sole_writer
 from thinstream.errors import InputError
 from thinstream.formats.ahead import reading_ahead
-from thinstream.formats.events import Clock, EventFiles
+from thinstream.formats.clock import Clock
+from thinstream.formats.events import EventFiles
 from thinstream.formats.outputs import BadRowsFile, refuse_overwriting
 from thinstream.formats.sources import Stopped
 
@@ -30,6 +32,8 @@ def fit(recipe: Recipe, running: Running, scheduler: str | None = None) -> None:
         raise InputError(f"{'--resume' if running.resume else '--checkpoint-every'} needs -o FILE")
     written = [path for path in (output, running.bad_rows, running.scores) if path]
     for index, path in enumerate(written):
+        if str(path) == "-":
+            raise InputError("-o, --scores and --bad-rows take the name of a file, not -")
         refuse_overwriting(path, [*paths, *written[:index]])
     with ExitStack() as stack:
         if output:
@@ -48,7 +52,7 @@ def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> Stream:
         if getattr(running, name):
             raise InputError(f"--{name.replace('_', '-')} does not go with --scheduler")
     given = (recipe.table.files, vars(recipe.options), running.bad_rows)
-    stream: Stream = fit_on_cluster(scheduler, recipe.stream(), *given)[0]
+    stream: Stream = fit_on_cluster(scheduler, recipe.stream(), *given)
     Checkpoints(running).finish(stream)
     return stream
 
@@ -76,7 +80,7 @@ def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, i
     signals = stack.enter_context(catching_signals(files.stop.set))
     parts = stack.enter_context(reading_ahead(files))
     stream = stream or recipe.stream()  # slow to load, so reading has begun
-    before = stream.rows
+    before, alarm = stream.rows, Alarm(stream)
     with ExitStack() as outputs:
         feeder = _feeder(stream, files, running, outputs)
         show = outputs.enter_context(progress("Reading", files.total_bytes, status.every is None))
@@ -87,6 +91,7 @@ def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, i
                 warn(files.known.remarks.pop(0))
             checkpoints.tick(feeder)
             status.tick(stream, checkpoints.rows)
+            alarm.tick(files.live)
 
         feeder.tick = tick
         _run(lambda: feeder.run(parts), feeder, checkpoints, signals)
@@ -111,8 +116,6 @@ def _feeder(stream: Stream, files: EventFiles, running: Running, stack: ExitStac
         stream.slicer.audit = Audit(len(stream.model))
     feeder = Feeder(stream, files, aside)
     if running.scores:
-        from thinstream.cli.alerts import scores_file
-
         if any(entry.unfinished for entry in stream.ledger.entries):
             raise InputError("--scores cannot begin amid a sorted run; finish that first")
         feeder.on_sorted = stack.enter_context(scores_file(running.scores, stream, files))

@@ -53,8 +53,8 @@ def merge(
 
 def fit_on_cluster(
     address: str, empty: Any, paths: Sequence[str], reading: dict[str, Any], bad_rows: Path | None
-) -> tuple[Any, int]:
-    """The stream of all `paths`, fitted a file a task, and how many rows were set aside."""
+) -> Any:
+    """The stream of all `paths`, fitted a file a task."""
     from thinstream.integrations.shards import fit_shards
 
     try:
@@ -67,9 +67,8 @@ def fit_on_cluster(
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
     with client:
         try:
-            stream = fit_shards(empty, paths, client, bad_rows=bad_rows, **reading)
+            return fit_shards(empty, paths, client, bad_rows=bad_rows, **reading)
         except KilledWorker:
             raise InputError(
                 "workers died again and again at one task; check their memory"
             ) from None
-    return stream, stream.ledger.bad_rows

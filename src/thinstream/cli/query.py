@@ -1,5 +1,6 @@
 """`thinstream query`."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -83,4 +84,7 @@ def _home(stream: Any, label: str | None) -> int:
     for mode in range(len(stream.modes)):
         if stream.ids(mode, [label])[0] >= 0:
             return mode
-    raise InputError(f"there is no label {label!r} in {' or '.join(stream.modes)}")
+    known = (str(each) for mode in stream.modes for each in stream.labels(mode) if each)
+    alike = list(islice((each for each in known if str(label).lower() in each.lower()), 5))
+    hint = f"; there is {', '.join(map(repr, alike))}" if alike else ""
+    raise InputError(f"there is no label {label!r} in {' or '.join(stream.modes)}{hint}")

@@ -10,7 +10,7 @@ from thinstream.cli.options import Reading, Table, Tracking
 from thinstream.errors import InputError
 from thinstream.formats.chunks import ReadOptions
 from thinstream.formats.layout import cells
-from thinstream.formats.readers import usual_modes
+from thinstream.formats.readers import usual_modes, usual_time
 from thinstream.formats.schema import Duration, Schema, name_key
 
 if TYPE_CHECKING:
@@ -142,18 +142,19 @@ def _tracked(
     rule, epoch = tracking.rule.strip().lower().replace("_", "-"), False
     if rule not in ("default", *RULES):
         raise InputError(f"--rule must be default, {', '.join(RULES)}, not {tracking.rule!r}")
+    time, options = tracking.time, _options(reading)
     for name in ("half_life", "window"):
         if (text := getattr(tracking, name)) is not None:
             flag = f"--{name.replace('_', '-')}"
             model[name], has_unit = Duration.parse(flag, text)
-            if has_unit and tracking.time is None:
+            if has_unit and not (time := time or usual_time(table.files[0], options)):
                 raise InputError(f"{flag} {text} needs --time; a bare number counts rows")
             epoch |= has_unit
     if tracking.window_events is not None:
         model["window_events"] = tracking.window_events
-    schema = Schema(modes, tracking.time, table.weight, None, reading.time_format, epoch)
+    schema = Schema(modes, time, table.weight, None, reading.time_format, epoch)
     model |= {"rule": rule, "memory": tracking.memory}
-    return Recipe(table, _options(reading), schema, kind, model)
+    return Recipe(table, options, schema, kind, model)
 
 
 def _options(reading: Reading) -> ReadOptions:

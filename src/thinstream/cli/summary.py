@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.results import CP, SVD, Tucker
+from thinstream.cli.alerts import say_alerts
 from thinstream.cli.printing import say, say_table
-from thinstream.formats.schema import shortened
+from thinstream.formats.schema import mode_name, shortened
 from thinstream.formats.times import time_text
 
 Summary = dict[str, Any]
@@ -38,27 +39,27 @@ def summarise(saved: Any, top: int) -> Summary:
         summary["weights"] = result.weights
     if not labelled:
         return summary
+    from thinstream.streams.labelled import core_and_factors
+    from thinstream.streams.queries import terms
+
     schema = saved.schema
     summary |= {"rows": saved.rows, "shape": list(saved.shape), "modes": list(schema.modes)}
     summary |= {"time": schema.time, "weight": schema.weight, "dated": saved.dated}
     summary |= {"shared_labels": saved.shared_labels, "bad_rows": saved.ledger.bad_rows}
     if saved.slicer and saved.slicer.error:
-        names = ("relative_error", "error_is_exact", "error_slices")
-        summary |= dict(zip(names, saved.slicer.error, strict=True))
-    members = saved.strongest(top) if result is not None else {}
-    # A Tucker model's patterns are its core's largest entries, each with a column of every factor.
-    columns = [(k,) * len(members) for k in range(min(map(len, members.values()), default=0))]
-    if isinstance(result, Tucker):
-        sizes = np.abs(result.core)
-        largest = np.argsort(-sizes, axis=None, kind="stable")[: max(sizes.shape)]
-        columns = list(map(tuple, np.column_stack(np.unravel_index(largest, sizes.shape)).tolist()))
-        summary["core_values"] = [float(result.core[at]) for at in columns]
+        names = ("relative_error", "error_is_exact", "error_slices", "noise")
+        summary |= dict(zip(names, saved.slicer.error, strict=False))
+    members, columns = {}, []
+    if result is not None:
+        strengths, chosen, _ = terms(result)
+        members, columns = saved._strongest(core_and_factors(result)[1], top), chosen.tolist()
+        summary |= {"core_values": strengths} if isinstance(result, Tucker) else {}
     summary["components"] = [
         {
-            "columns": at,
+            "columns": at[: len(members)],
             "members": {
                 mode: [member._asdict() for member in members[mode][k]]
-                for mode, k in zip(members, at, strict=True)
+                for mode, k in zip(members, at, strict=False)
             },
         }
         for at in columns
@@ -84,6 +85,8 @@ def say_summary(summary: Summary) -> None:
     if summary["relative_error"] is not None:
         count = summary.get("error_slices", 0)
         span = f", over the last {count:,} slices" if 0 < count < summary.get("slices", 0) else ""
+        noise = None if summary.get("weight") else summary.get("noise")
+        span += f"; Poisson noise alone would leave {noise:.4g}" if noise else ""
         say(f"Relative error {_error(summary)}{span}.")
     kinds = ("singular_values", "weights", "core_values")
     strengths: Any = next((summary[kind] for kind in kinds if kind in summary), ())
@@ -100,8 +103,6 @@ def say_summary(summary: Summary) -> None:
         say()
         say(f"The data fills only {used} of the {len(strengths)} components.")
     if "alerts" in summary:
-        from thinstream.cli.alerts import say_alerts
-
         say_alerts(summary)
 
 
@@ -134,7 +135,7 @@ def _headline(summary: Summary) -> str:
         slices = f", over {summary['slices']:,} slices" if "slices" in summary else ""
         return f"Rank-{rank} {kind}{loss} of {shape}{slices}."
     sizes = zip(summary["shape"], summary["modes"], strict=True)
-    shape = " x ".join(f"{_mode_name(mode)} ({size:,})" for size, mode in sizes)
+    shape = " x ".join(f"{mode_name(mode)} ({size:,})" for size, mode in sizes)
     return f"Rank-{rank} {kind}{loss} of {summary['rows']:,} rows: {shape}."
 
 
@@ -157,7 +158,7 @@ def _say_component(summary: Summary, index: int, strength: float) -> None:
         say(f"Component {index + 1}: {value}, {share:.3g}% of the energy")
     lines = [
         (
-            _mode_name(mode),
+            mode_name(mode),
             ", ".join(
                 f"{shortened(str(member['label']))} ({signs[mode] * member['loading']:.2f})"
                 for place, member in enumerate(strongest)
@@ -171,10 +172,6 @@ def _say_component(summary: Summary, index: int, strength: float) -> None:
         peak = summary["slice_starts"][np.argmax(np.abs(activity))]
         lines.append(("activity", f"{_sparkline(activity)}  peak {peak}"))
     say_table(lines)
-
-
-def _mode_name(mode: str) -> str:
-    return f"column {mode}" if mode[0].isdigit() and mode.partition(":")[0].isdigit() else mode
 
 
 def _number(value: float) -> str:

@@ -131,7 +131,8 @@ class Checkpoints:
         except OSError as error:
             return f"; saving the {rows} so far failed too: {error.strerror}"
         if partial:
-            return f"; {self._partial} has the {rows} so far (rename it to --resume from there)"
+            advice = f"to go on from there, rename it {self.output} and give --resume"
+            return f"; {self._partial} has the {rows} so far ({advice})"
         return f"; {self.output} has the {rows} so far, and --resume goes on from there"
 
     def _save(self, feeder: Feeder, partial: bool) -> None:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from thinstream.formats.events import EventFiles, Pause
-from thinstream.formats.parts import Part
+from thinstream.formats.events import EventFiles
+from thinstream.formats.parts import Part, Pause
 
 _AHEAD_BYTES = 32 << 20
 _BEAT = 0.25  # seconds

@@ -15,6 +15,11 @@ from numpy.typing import NDArray
 
 TEXT = pa.large_string()
 
+_INT64, _BYTE = np.dtype(np.int64), np.dtype(np.uint8)
+_NUMBERS = map(np.dtype, "i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())  # noqa: SIM905
+_DTYPES = {pa.from_numpy_dtype(dtype).id: dtype for dtype in _NUMBERS}
+_DTYPES |= dict.fromkeys([pa.timestamp("s").id, pa.duration("s").id], _INT64)
+
 
 def one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     """The chunks of `array` joined, with no copy if there is just one."""
@@ -26,12 +31,10 @@ def one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def to_numpy(array: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
-    """Integers, floats or booleans without nulls, read-only and not copied where possible."""
+    """Numbers, ticks of time or booleans without nulls, read-only and not copied where possible."""
     array = one_array(array)
-    if pa.types.is_boolean(array.type):
+    if (dtype := _DTYPES.get(array.type.id)) is None:
         return to_numpy(array.cast(pa.uint8())).view(np.bool_)
-    kind = "f" if pa.types.is_floating(array.type) else str(array.type)[0]
-    dtype = np.dtype(f"{kind}{array.type.bit_width // 8}")
     return _view(array.buffers()[1], dtype, array.offset, len(array))
 
 
@@ -47,8 +50,8 @@ def text_parts(text: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
     _, offsets, data = text.buffers()
     if len(text) == 0:
         offsets, text = pa.py_buffer(bytes(8)), text_array([])
-    ends = _view(offsets, np.dtype(np.int64), text.offset, len(text) + 1)
-    return ends, _view(data, np.dtype(np.uint8), 0, int(ends[-1]))
+    ends = _view(offsets, _INT64, text.offset, len(text) + 1)
+    return ends, _view(data, _BYTE, 0, int(ends[-1]))
 
 
 def text_from_parts(offsets: NDArray[np.int64], data: NDArray[np.uint8] | bytes) -> pa.Array:
@@ -78,6 +81,16 @@ def distinct(array: pa.Array) -> tuple[pa.Array, NDArray[Any]]:
 def coded(positions: pa.Array, values: pa.Array) -> pa.Array:
     """The column whose rows are these positions in `values`."""
     return pa.DictionaryArray.from_arrays(positions, values, safe=False)
+
+
+def spelled(column: pa.Array) -> tuple[pa.Array, NDArray[np.int32] | None]:
+    """A column of labels as text, and if it is coded, each row's position in that text."""
+    if len(column) > 1000 and pa.types.is_integer(column.type):  # spell a number only once
+        column = column.dictionary_encode()
+    positions = None
+    if pa.types.is_dictionary(column.type):
+        column, positions = column.dictionary, to_numpy(column.indices)
+    return column if column.type == TEXT else column.cast(TEXT), positions
 
 
 def relabelled(column: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:

@@ -84,7 +84,7 @@ def read_dates(
 
 def timestamp_seconds(stamps: pa.Array) -> NDArray[np.float64]:
     """Arrow timestamps or durations without nulls, in seconds."""
-    ticks, rate = to_numpy(stamps.cast(pa.int64())), _TICKS_A_SECOND[stamps.type.unit]
+    ticks, rate = to_numpy(stamps), _TICKS_A_SECOND[stamps.type.unit]
     whole = ticks // rate
     return whole + (ticks - whole * rate) / rate
 

@@ -2,53 +2,36 @@
 
 import math
 import os
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum
 from functools import partial
 from threading import Event
-from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from thinstream.errors import InputError
 from thinstream.formats.buffers import relabelled, to_numpy, with_default
 from thinstream.formats.chunks import ReadOptions
+from thinstream.formats.clock import Clock, Guard, Pieces, without_late_rows
 from thinstream.formats.ledger import Ledger, Recogniser, Unseen
 from thinstream.formats.outputs import Path
-from thinstream.formats.parts import Part, Piece
+from thinstream.formats.parts import Part, Pause, Piece
 from thinstream.formats.readers import file_chunks, read_chunks
 from thinstream.formats.rows import Rows, Unsettled, plain, to_rows
 from thinstream.formats.schema import Schema
-from thinstream.formats.sources import STANDARD_INPUT, Input, can_be_read_twice, rotated, sources
+from thinstream.formats.sources import (
+    STANDARD_INPUT,
+    Input,
+    Stopped,
+    can_be_read_twice,
+    rotated,
+    sources,
+)
 from thinstream.formats.spelling import Spelling, Witnesses
-from thinstream.formats.times import bin_labels, time_text, wild_times
 
 _SLOW_ROWS = 10_000  # between two pauses of a pipe
 _LONG_PAUSES = 25
-
-
-class Pause(Enum):
-    """Nothing has come for a moment, so the rows at hand should not wait for a full batch."""
-
-    SHORT = "the input may be a finite one that is slow"
-    LIVE = "the input is a live feed, so rows cannot wait to be sorted either"
-
-
-class Clock(NamedTuple):
-    """What the model's clock asks of the times to come."""
-
-    horizon: float | None = None  # a leap that would wipe the model out
-    latest: float = -math.inf
-    first_slice: float = -math.inf  # that is not closed
-
-    @classmethod
-    def under(cls, half_life: float | None, window: float | None, now: float | None) -> Clock:
-        horizon = min(filter(None, [10 * (half_life or 0), window]), default=None)
-        return cls(horizon, -math.inf if now is None else now)
 
 
 class EventFiles:
@@ -87,7 +70,7 @@ class EventFiles:
         if self.schema.time and (self.clock.horizon or self.schema.step):
             pieces = self._without_wild_times(pieces)
         if self.schema.step:
-            pieces = self._without_late_rows(pieces)
+            pieces = without_late_rows(pieces, self.schema, self.clock.first_slice)
         number = self.skipped
         for piece in pieces:
             if isinstance(piece, Pause):
@@ -103,7 +86,7 @@ class EventFiles:
                     self._look_past(piece, rest, pieces)
                 raise InputError(f"{fatal}; --bad-rows FILE sets such rows aside")
 
-    def _look_past(self, last: Piece, rest: Piece, pieces: Iterator[Piece | Pause]) -> None:
+    def _look_past(self, last: Piece, rest: Piece, pieces: Pieces) -> None:
         """Slices that the rows after a bad one belong to must stay open for a resumed run."""
         with suppress(InputError):
             first = math.inf
@@ -115,8 +98,6 @@ class EventFiles:
                 elif self.follow:
                     break
             self.first_slice_left = first
-
-    # Each stage below passes pauses on.
 
     def _pieces(self) -> Iterator[Piece | None]:
         for index, path in enumerate(self.paths):
@@ -197,11 +178,11 @@ class EventFiles:
 
     def _scan(self, paths: Sequence[str], name: str) -> Iterator[pa.Array]:
         for path in filter(can_be_read_twice, paths):
-            for chunk in file_chunks(path, self.schema, self.options):
+            for chunk in file_chunks(Input(path), self.schema, self.options):
                 if (column := plain(chunk.columns[name])).type == pa.large_string():
                     yield column
 
-    def _timed(self, pieces: Iterable[Piece | None]) -> Iterator[Piece | Pause]:
+    def _timed(self, pieces: Iterable[Piece | None]) -> Pieces:
         """A pipe is taken for a live feed once it has trickled for a moment, or lagged for long."""
         rows, slow, pauses = None, 0, 0
         for piece in pieces:
@@ -214,88 +195,15 @@ class EventFiles:
             self.live |= self.follow or slow > 1 or pauses > _LONG_PAUSES
             yield Pause.LIVE if self.live else Pause.SHORT
 
-    def _without_wild_times(self, pieces: Iterator[Piece | Pause]) -> Iterator[Piece | Pause]:
-        """A last row that leaps ahead waits for the next, which shows if the clock came back."""
-        latest, arrived = self.clock.latest, time.monotonic()
-        held: list[Piece] = []  # the row that waits, and the pieces without rows since
+    def _without_wild_times(self, pieces: Pieces) -> Pieces:
+        guard = Guard(self.schema, self.clock, self.skipped, self.known.remarks.append)
         try:
-            for piece in pieces:
-                if isinstance(piece, Pause):
-                    if held and latest == -math.inf:  # the first row, with nothing to wipe out
-                        latest = _times(held[0])[0]
-                        yield from _emptied(held)
-                    yield piece
-                    continue
-                if not piece.rows.size:
-                    held.append(piece)
-                    if not held[0].rows.size:
-                        yield held.pop()
-                    continue
-                horizon, times = self._horizon(), _times(piece)
-                if self.live and piece.rows.dated:  # the wall clock accounts for this much
-                    horizon, arrived = horizon + time.monotonic() - arrived, time.monotonic()
-                if held:
-                    if wild_times(_times(held[0]), latest, times[:100], horizon)[0]:
-                        held[0] = self._refused_as_wild(held[0], np.zeros(1, np.intp))
-                    latest = _times(held[0]).max(initial=latest)
-                    yield from _emptied(held)
-                wild = wild_times(times, latest, times[:0], horizon)
-                if wild.any():
-                    piece = self._refused_as_wild(piece, np.flatnonzero(wild))
-                    times = times[~wild]
-                latest = times[:-1].max(initial=latest)
-                if times[-1] - latest > horizon:
-                    piece, last = piece.split(piece.chunk.row_number(len(times) - 1))
-                    held.append(last)
-                else:
-                    latest = max(latest, times[-1])
-                yield piece
-        except Exception:
-            if not self.rereadable:
-                yield from held
+            yield from guard.checked(pieces)
+        except Exception as error:
+            if not (self.rereadable and isinstance(error, Stopped)):  # else they will come again
+                yield from guard.released(waiting=int(self.rereadable))
             raise
-        yield from held
-
-    def _horizon(self) -> float:
-        if step := self.schema.step:  # in a live feed, any leap closes slices
-            return step.length * (self.schema.late_slices + 1 if self.live else 100)
-        return self.clock.horizon or math.inf
-
-    def _refused_as_wild(self, piece: Piece, rows: np.ndarray) -> Piece:
-        texts = (time_text(value, piece.rows.dated) for value in _times(piece)[rows].tolist())
-        reasons = (f"{text} is far ahead of the rows around it" for text in texts)
-        return piece.refusing(rows, self.schema.time, reasons)
-
-    def _without_late_rows(self, pieces: Iterator[Piece | Pause]) -> Iterator[Piece | Pause]:
-        """A slice that the model has taken cannot be taken again."""
-        step, late = self.schema.step, self.schema.late_slices
-        assert step is not None
-        first = closed = self.clock.first_slice
-        for piece in pieces:
-            if not isinstance(piece, Pause) and piece.entry.unfinished:
-                piece = piece.again(piece.entry.unfinished[1])
-            if not isinstance(piece, Pause) and piece.rows.size:
-                slices = to_numpy(piece.rows.table["slice"])
-                if self.live:
-                    limits = np.maximum(np.maximum.accumulate(slices) - late, closed)
-                closed = max(closed, slices.max() - late)
-                if (rows := np.flatnonzero(slices < (limits if self.live else first))).size:
-                    reasons = (
-                        f"its slice, {name}, is closed (--lateness keeps slices open for longer)"
-                        for name in bin_labels(slices[rows], step, piece.rows.dated)
-                    )
-                    piece = piece.refusing(rows, self.schema.time, reasons)
-            yield piece
-
-
-def _times(piece: Piece) -> np.ndarray:
-    return to_numpy(piece.rows.table["time"])
 
 
 def _first_slice(rows: Rows) -> float:
     return float(to_numpy(rows.table["slice"]).min()) if rows.size else math.inf
-
-
-def _emptied(held: list[Piece]) -> Iterator[Piece]:
-    while held:
-        yield held.pop(0)

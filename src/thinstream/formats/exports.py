@@ -10,13 +10,14 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from thinstream.algebra.arrays import Floats
 from thinstream.archive.atomic import replacing
 from thinstream.errors import InputError
 from thinstream.formats.buffers import TEXT, text_array, text_parts, to_arrow
-from thinstream.formats.outputs import never_a_formula
+from thinstream.formats.outputs import FORMULA
 
 _ENDINGS = {".csv": "csv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
 _ENDINGS |= dict.fromkeys([".txt", ".ttb", ".tns", ".ktns"], "ttb")
@@ -64,7 +65,7 @@ def _table(core: Floats, modes: Sequence[Mode], text: Callable[[pa.Array], pa.Ar
 
 def _csv(path: Path, core: Floats, modes: Sequence[Mode]) -> list[Path]:
     def inert(texts: pa.Array) -> pa.Array:
-        return text_array(str(never_a_formula(text)) for text in texts.to_pylist())
+        return pc.replace_substring_regex(texts, FORMULA, r"'\1", max_replacements=1)
 
     with replacing(path) as temporary:
         csv.write_csv(_table(core, modes, inert), temporary)

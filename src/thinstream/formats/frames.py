@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from copy import copy
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import TEXT, one_array, to_numpy
+from thinstream.formats.buffers import TEXT, one_array, text_array, to_numpy
 from thinstream.formats.rows import Rows, Unsettled, to_rows
 from thinstream.formats.schema import Schema, find_columns
 from thinstream.formats.spelling import Spelling
+
+_OTHER_TEXT = (pa.string(), pa.string_view(), pa.null())
 
 
 def table_rows(
@@ -21,7 +22,7 @@ def table_rows(
     """All of `table` as events, and what `spellings` become once it has been read."""
     columns = table_columns(table, schema.columns)
     labels = {name: as_labels(name, columns[name]) for name in schema.label_columns}
-    spellings = {name: copy(spelling) for name, spelling in spellings.items()}
+    spellings = {name: Spelling(**vars(spelling)) for name, spelling in spellings.items()}
     try:
         rows, faults = to_rows(columns, schema, spellings, labels=labels)
     except Unsettled as doubt:
@@ -36,17 +37,18 @@ def table_rows(
 
 def table_columns(table: Any, wanted: Sequence[str]) -> dict[str, pa.Array]:
     """The wanted columns alone, so that the others may hold anything. Nulls are refused."""
+    kind = type(table)  # to ask a pandas table itself for an attribute is slow
     if isinstance(table, Mapping):
         names = list(table)
-    elif not hasattr(table, "__arrow_c_stream__") or hasattr(table, "dtype"):
+    elif not hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "dtype"):
         raise InputError(
             "a Stream takes a pandas, Polars or Arrow table, or a dict of columns, "
-            f"not a {type(table).__name__}"
+            f"not a {kind.__name__}"
         )
-    elif hasattr(table, "dtypes"):  # pandas and Polars
+    elif hasattr(kind, "dtypes"):  # pandas and Polars
         names = list(table.columns)
     else:
-        table = pa.table(table)
+        table = table if kind in (pa.Table, pa.RecordBatch) else pa.table(table)
         names = table.column_names
     positions = find_columns(wanted, [str(name) for name in names], "the table")
     columns = {
@@ -64,8 +66,12 @@ def arrow_column(name: str, values: Any) -> pa.Array:
     try:
         if isinstance(values, str | bytes):
             raise TypeError("it is one string")
-        if hasattr(values, "to_arrow"):
+        if hasattr(type(values), "to_arrow"):  # Polars
             values = values.to_arrow()
+        elif hasattr(type(values), "array") and hasattr(held := values.array, "__arrow_array__"):
+            values = held.__arrow_array__()  # what `pa.array` does for pandas, after slow checks
+        elif type(values) is list and 0 < len(values) < 100 and set(map(type, values)) == {str}:
+            values = text_array(values)  # which spares the import of pandas
         elif not isinstance(values, pa.Array | pa.ChunkedArray):
             values = pa.array(values, from_pandas=True)
         column = simplified(values)
@@ -78,14 +84,16 @@ def arrow_column(name: str, values: Any) -> pa.Array:
 
 
 def simplified(values: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if values.type in (pa.string(), pa.string_view(), pa.null()):
+    if values.type in _OTHER_TEXT:
         values = values.cast(TEXT)
     values = one_array(values)
     if not pa.types.is_dictionary(values.type):
         return values
     # Categories stay coded where they are text and fewer than the rows.
+    if len(values.dictionary) > len(values) and values.type.value_type != pa.string_view():
+        return simplified(values.dictionary_decode())
     categories = simplified(values.dictionary)
-    if categories.type != TEXT or categories.null_count or len(categories) > len(values):
+    if categories.type != TEXT or categories.null_count:
         return categories.take(values.indices)
     return pa.DictionaryArray.from_arrays(values.indices.cast(pa.int32()), categories)
 

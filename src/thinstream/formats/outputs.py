@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,6 +10,9 @@ from thinstream.errors import InputError
 from thinstream.formats.chunks import BadRow
 
 Path = str | os.PathLike[str]
+
+# What a spreadsheet would run. Arrow's \s is ASCII only, so the other spaces are spelled out.
+FORMULA = "^([\t\r]|[\\s\v\x1c-\x1f\x85\xa0\u1680\u2000-\u200a\u2028-\u202f\u205f\u3000]*[=+@-])"
 
 
 class BadRowsFile:
@@ -18,6 +22,8 @@ class BadRowsFile:
     """
 
     def __init__(self, path: Path, note: Sequence[Any] | None = None) -> None:
+        if os.fspath(path).lower() in ("skip", "ignore", "drop", "warn", "error"):
+            raise InputError(f"--bad-rows takes the name of a file, such as bad.csv, not {path}")
         length = note[1] if note and note[0] == os.path.realpath(path) else 0
         self.path = path
         self._file = open(path, "a", encoding="utf-8", errors="backslashreplace", newline="")  # noqa: SIM115
@@ -57,6 +63,4 @@ def refuse_overwriting(output: Path, others: Sequence[Path]) -> None:
 
 def never_a_formula(cell: object) -> object:
     """`cell`, behind an apostrophe if a spreadsheet would run it."""
-    if isinstance(cell, str) and (cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in tuple("=+-@")):
-        return f"'{cell}"
-    return cell
+    return f"'{cell}" if isinstance(cell, str) and re.match(FORMULA, cell) else cell

@@ -1,6 +1,7 @@
 """Consecutive rows of one table on their way to a model, with their place in its ledger."""
 
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,13 @@ from thinstream.formats.buffers import to_arrow, to_numpy
 from thinstream.formats.chunks import BadRow, Chunk
 from thinstream.formats.ledger import Entry, Sample
 from thinstream.formats.rows import Rows
+
+
+class Pause(Enum):
+    """Nothing has come for a moment, so the rows at hand should not wait for a full batch."""
+
+    SHORT = "the input may be a finite one that is slow"
+    LIVE = "the input is a live feed, so rows cannot wait to be sorted either"
 
 
 class Part(NamedTuple):

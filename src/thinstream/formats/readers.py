@@ -29,7 +29,11 @@ _TEXT = {
     rb"((sp|k)?tensor|(fac)?matrix)( +indices-\S+)? *\n\s*(\d+ *\n|//|\Z)": "ttb",
     rb'\{ *["}]': "jsonl",
 }
-_USUAL_MODES = [("id.orig_h", "id.resp_h"), ("sa", "da"), ("SrcAddr", "DstAddr"), ("1", "2")]
+_FLOW_TIMES = {  # by the columns of a flow's two ends
+    ("id.orig_h", "id.resp_h"): ["ts"],
+    ("sa", "da"): ["ts"],
+    ("SrcAddr", "DstAddr"): ["StartTime", "firstSeen"],
+}
 
 
 def read_chunks(source: Source, schema: Schema, options: ReadOptions) -> Chunks:
@@ -85,10 +89,16 @@ def _recognised(name: str, start: bytes, options: ReadOptions) -> str:
     return "tns" if found == "csv" and re.search(r"\.tns(\.\w+)?$", name.lower()) else found
 
 
-def file_chunks(path: str, schema: Schema, options: ReadOptions) -> Iterator[Chunk]:
+def file_chunks(given: Input, schema: Schema, options: ReadOptions) -> Iterator[Chunk]:
     """Of every table in a file."""
-    for source in filter(None, sources(Input(path))):
+    for source in filter(None, sources(given)):
         yield from filter(None, read_chunks(source, schema, options))
+
+
+def _first_chunk(path: str, columns: tuple[str, ...], options: ReadOptions) -> Chunk | None:
+    given = Input(path)
+    given.block_bytes = 1 << 16
+    return next(file_chunks(given, Schema(columns), replace(options, missing=None)), None)
 
 
 def usual_modes(path: str, options: ReadOptions) -> tuple[str, ...]:
@@ -96,13 +106,10 @@ def usual_modes(path: str, options: ReadOptions) -> tuple[str, ...]:
     known = ""
     if path != STANDARD_INPUT:
         os.stat(path)
-    for modes in _USUAL_MODES if can_be_read_twice(path) else ():
+    for modes in [*_FLOW_TIMES, ("1", "2")] if can_be_read_twice(path) else ():
         try:
-            with suppress(StopIteration):
-                weight = next(
-                    file_chunks(path, Schema(modes), replace(options, missing=None))
-                ).weight
-                return tuple(map(str, range(1, int(weight)))) if weight else modes
+            if chunk := _first_chunk(path, modes, options):
+                return tuple(map(str, range(1, int(chunk.weight)))) if chunk.weight else modes
         except InputError as error:
             match = re.search(r"(?:its columns are|its first row:) (.*)", str(error))
             if match is None:
@@ -111,3 +118,13 @@ def usual_modes(path: str, options: ReadOptions) -> tuple[str, ...]:
     if not known and can_be_read_twice(path):
         raise InputError(f"there are no rows in {path}, so give --modes, the columns of labels")
     raise InputError(f"give --modes, the columns of labels{known}")
+
+
+def usual_time(path: str, options: ReadOptions) -> str | None:
+    """The column that says when a flow began, if `path` is a flow log."""
+    for modes, names in _FLOW_TIMES.items() if can_be_read_twice(path) else ():
+        for name in names:
+            with suppress(InputError):
+                if _first_chunk(path, (*modes, name), options):
+                    return name
+    return None

@@ -48,10 +48,11 @@ class Rows(NamedTuple):
         return int(self.table.num_rows)
 
     def labels(self, mode: int) -> list[pa.Array]:
-        return list(self.table[str(mode)].chunks)
+        return list(self.table.column(str(mode)).iterchunks())
 
     def numbers(self, name: str) -> NDArray[Any] | None:
-        return to_numpy(self.table[name]) if name in self.table.column_names else None
+        index = self.table.schema.get_field_index(name)
+        return to_numpy(self.table.column(index)) if index >= 0 else None
 
     def part(self, start: int, stop: int | None = None) -> Rows:
         return Rows(self.table[start:stop], self.dated)
@@ -190,7 +191,10 @@ def _empty(labels: pa.Array) -> NDArray[np.bool_] | None:
     """Which labels are empty, or None if none is."""
     coded = pa.types.is_dictionary(labels.type)
     values = labels.dictionary if coded else labels
-    if values.type != TEXT or not (empty := np.diff(text_parts(values)[0]) == 0).any():
+    if values.type != TEXT:
+        return None
+    ends = text_parts(values)[0]
+    if not np.count_nonzero(empty := ends[1:] == ends[:-1]):
         return None
     return empty[to_numpy(labels.indices)] if coded else empty
 

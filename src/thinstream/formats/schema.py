@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from thinstream.errors import InputError
@@ -90,16 +91,16 @@ class Schema:
         if self.step and self.time is None:
             raise InputError("slicing with every needs a time column")
 
-    @property
+    @cached_property
     def parsed_modes(self) -> list[Mode]:
         return [Mode.parse(name) for name in self.modes]
 
-    @property
+    @cached_property
     def step(self) -> Duration | None:
         """The length of a slice."""
         return None if self.every is None else Duration.parse("every", self.every)
 
-    @property
+    @cached_property
     def late_slices(self) -> int:
         """How many slices stay open behind the latest."""
         if self.lateness is None or not str(self.lateness).strip("0. smhd"):
@@ -113,21 +114,21 @@ class Schema:
             raise InputError(f"{name} {length} needs slices whose length has a unit")
         return number / step.length if has_unit else number
 
-    @property
+    @cached_property
     def clock_has_units(self) -> bool:
         """Whether numbers in the time column are Unix times, and not mere ticks."""
         return self.epoch or (self.step is not None and self.step.has_unit)
 
-    @property
+    @cached_property
     def label_columns(self) -> list[str]:
         return [mode.column for mode in self.parsed_modes if mode.part is None]
 
-    @property
+    @cached_property
     def time_columns(self) -> list[str]:
         derived = [mode.column for mode in self.parsed_modes if mode.part is not None]
         return list(dict.fromkeys(derived + ([self.time] if self.time else [])))
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """Every column that is read, once each."""
         weight = [self.weight] if self.weight else []
@@ -156,6 +157,11 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], where: str) -> lis
             )
         positions.append(found[0])
     return positions
+
+
+def mode_name(mode: str) -> str:
+    """A column that goes by its position needs a word."""
+    return f"column {mode}" if mode.partition(":")[0].isdigit() else mode
 
 
 def listed(names: Sequence[str], most: int = 60) -> str:

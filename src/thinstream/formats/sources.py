@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import chain
 from threading import Event
 from typing import IO, Any, NamedTuple
@@ -52,7 +53,7 @@ class Input:
         self.pipe = not can_be_read_twice(path)
         self.follow, self.stop = follow and not self.pipe, stop or Event()
         self.truncated = False
-        self._piped = 0
+        self.block_bytes, self._piped = BLOCK_BYTES, 0
 
     def position(self) -> int:
         """How many of the stored bytes have been read."""
@@ -70,7 +71,7 @@ class Input:
         if self.pipe or self.follow:
             yield from self._from_pipe() if self.pipe else self._followed()
             return
-        while block := self.file.read(BLOCK_BYTES):
+        while block := self.file.read(self.block_bytes):
             yield block
             self.check()
 
@@ -189,7 +190,6 @@ def _decoder(source: Source, codec: str) -> Callable[[], Any]:
 
 def _members(source: Source, depth: int) -> Iterator[Source | None]:
     import zipfile
-    from functools import partial
 
     with source.seekable() as file:
         with damage_named(source.name):
@@ -215,7 +215,7 @@ def _expanded(name: str, opener: Callable[[], Any], given: Input, limited: bool 
     size = 0
     with damage_named(name):
         stream = opener()
-        while block := stream.read(BLOCK_BYTES):
+        while block := stream.read(given.block_bytes):
             size += len(block)
             _limit_expansion(name, size * limited, given.status.st_size or given.position())
             yield block

@@ -104,25 +104,6 @@ def in_seconds(times: Times) -> Times:
     return times._replace(values=np.where(np.abs(values) < _FURTHEST, values, np.nan))
 
 
-def wild_times(
-    times: NDArray[np.float64], latest: float, after: NDArray[np.float64], horizon: float
-) -> NDArray[np.bool_]:
-    """Which times leap by `horizon` past all others, only for the next row to come back.
-
-    `latest` is the clock before, and `after` holds the next time, if there is one. The leap must
-    also dwarf the usual step between rows, which is long where the rows are in no order.
-    """
-    if not len(times):
-        return np.zeros(0, np.bool_)
-    around = np.concatenate([[latest], times, after if len(after) else [np.inf]])
-    spikes = times - np.maximum(around[:-2], around[2:]) > horizon
-    if not spikes.any():
-        return spikes
-    others = np.concatenate([times[~spikes], after])
-    step = np.abs(np.diff(others)).mean() if len(others) > 1 else 0
-    return spikes & (times - others.max(initial=latest) > max(horizon, 100 * step))
-
-
 def bin_numbers(times: Times, width: Duration) -> NDArray[np.float64]:
     """The bin of each time. Whole days follow the local clock, and weeks begin on Monday."""
     values = (in_seconds(times) if width.has_unit else times).values

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from thinstream.algebra.arrays import Floats
 from thinstream.algebra.results import Tucker
 from thinstream.errors import InputError
+from thinstream.formats.schema import mode_name
 from thinstream.formats.times import bin_starts
 from thinstream.streams import queries
-from thinstream.streams.scores.alerts import mode_name
 
 MOST_COMPONENTS = 50
 _BINS = 160
@@ -90,8 +90,7 @@ class Findings:
 
     def _follow_slices(self, rows: Floats) -> None:
         stream, end = self.stream, len(self.model)
-        stop = end if stream is None or stream.slicer.next is None else stream.slicer.next
-        numbers = times = np.arange(stop - len(rows), stop)
+        numbers = times = stream._slice_numbers() if stream else np.arange(end - len(rows), end)
         if stream is not None:
             if stream.schema.step:
                 times = self.times(bin_starts(numbers, stream.schema.step))

@@ -17,7 +17,7 @@ from thinstream.formats.times import time_text
 from thinstream.report import plots
 from thinstream.report.findings import Findings, Part
 from thinstream.report.plots import shown
-from thinstream.streams.scores.alerts import ODD_SLICE, extent, figure_text
+from thinstream.streams.scores.alerts import extent, figure_text, odd_slices
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_ROWS = 1000  # of the table of variables
@@ -153,7 +153,7 @@ def _tiles(found: Findings) -> Iterable[tuple[str, str]]:
     error, exact = getattr(model, "error", None), getattr(model, "error_is_exact", False)
     span = ""
     if found.is_cp and stream is not None and stream.slicer.error:
-        error, exact, count = stream.slicer.error
+        error, exact, count, *_ = stream.slicer.error
         span = f" of the last {count:,} slices" if count < len(model) else ""
     if error is not None and exact:
         yield f"relative error{span}, exact", f"{error:.3g}"
@@ -179,9 +179,7 @@ def _alerts(found: Findings, figure: Figure | None) -> Markup | None:
         note = "No row stood out from those before it."
     slices = None
     if found.slice_scores:
-        scores, names = stream.slice_scores(), stream.slices()
-        worst = [k for k in np.argsort(-scores, kind="stable")[:8] if scores[k] > ODD_SLICE]
-        listed = ", ".join(f"{names[k]} ({scores[k]:.1f})" for k in worst)
+        listed = odd_slices(stream.slice_scores(), stream.slices(), 8)
         slices = tag("p", f"Unusual slices: {listed or 'none'}.")
     rows = [
         (

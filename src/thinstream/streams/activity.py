@@ -16,7 +16,7 @@ _MOST_ERRORS = 512
 _MOST_OPEN = 1024  # slices that wait for late rows, and are not yet the model's
 
 
-def _scatter(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+def _scatter(numbers: Any) -> Any:
     """Fixed numbers that look random, so that a sample does not beat with periodic data."""
     return (numbers * (numbers + 40_503) * 2_654_435_761 >> 20) & 0xFFFFFFFFFF
 
@@ -52,10 +52,7 @@ class Activity:
             pairs = np.arange(len(self.sample) // 2)
             self._parts = [self.sample[2 * pairs + _scatter(pairs) % 2]] if len(pairs) else []
             self.stride *= 2
-        runs = np.arange(start // self.stride, (stream.rows - 1) // self.stride + 1)
-        chosen = runs * self.stride + _scatter(runs) % self.stride - start
-        chosen = chosen[(chosen >= 0) & (chosen < rows.size)]
-        if len(chosen):
+        if len(chosen := self._chosen(start, stream.rows)):
             times, weights = (_picked(rows, name, chosen) for name in ("time", "weight"))
             part = np.empty((len(chosen), 2 + coords.shape[1]))
             part[:, 0] = start + chosen + 1 if times is None else times
@@ -66,6 +63,16 @@ class Activity:
             if len(self.errors) == _MOST_ERRORS:
                 del self.errors[::2]
             self.next_error = stream.rows + stream.rows // _MOST_ERRORS * 2
+
+    def _chosen(self, start: int, stop: int) -> Any:
+        """Which of these rows are in the sample, counted from `start`."""
+        first, last = start // self.stride, (stop - 1) // self.stride
+        if first == last:  # as with a row at a time, where arrays would take most of the time
+            row = first * self.stride + _scatter(first) % self.stride
+            return np.array([row - start]) if start <= row < stop else ()
+        runs = np.arange(first, last + 1)
+        rows = runs * self.stride + _scatter(runs) % self.stride
+        return rows[(rows >= start) & (rows < stop)] - start
 
     def _add_volumes(self, stream: Stream, rows: Rows) -> None:
         slices, weights = rows.numbers("slice"), rows.numbers("weight")

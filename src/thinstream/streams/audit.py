@@ -37,7 +37,8 @@ class Audit:
         """Note the model's slices from number `start`, in place of any noted before."""
         if start < self._end:
             self._pack()
-            self._blocks = [(c[c[:, -2] < start], v[c[:, -2] < start]) for c, v in self._blocks]
+            earlier = [(c[c[:, -2] < start], v[c[:, -2] < start]) for c, v in self._blocks]
+            self._blocks = [block for block in earlier if len(block[1])]
         self.first, self._end = min(self.first, start), slices[-1][0] + 1 if slices else start
         self._held += slices
         if len(self._held) > 1000 or sum(len(each) for _, each in self._held) >= _BLOCK_ROWS:
@@ -62,7 +63,7 @@ class Audit:
         self._blocks.append((block, small if (small == values).all() else values))
         self._held = []
         while self._blocks[1:] and sum(c.nbytes + v.nbytes for c, v in self._blocks) > _MOST_BYTES:
-            self.first = int(self._blocks.pop(0)[0][:, -2].max(initial=self.first - 1)) + 1
+            self.first = max(self.first, int(self._blocks.pop(0)[0][:, -2].max()) + 1)
 
     def to_state(self) -> dict[str, Any]:
         held = [[number, events.coords, events.values] for number, events in self._held]
@@ -71,13 +72,17 @@ class Audit:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         audit = cls(int(state["first"]))
-        audit._end, audit._blocks = state["end"], [(c.copy(), v) for c, v in state["blocks"]]
+        audit._end, audit._blocks = (
+            state["end"],
+            [(c.copy(), v) for c, v in state["blocks"] if len(v)],
+        )
         audit._held = [(number, Events(coords, values)) for number, coords, values in state["held"]]
         return audit
 
     def relative_error(self, model: Any) -> list[Any]:
         """||X - E[X]|| / ||X|| over the latest slices, whether it is exact, and how many they are.
 
+        Last comes the error that Poisson noise would leave under the true rates, or None.
         Where E[X] is a chance, every cell has to be visited. If they are too many, counting the
         empty ones at their odds gives an upper bound. Other losses have no figure.
         """
@@ -89,12 +94,12 @@ class Audit:
         chance = _CHANCES.get(name)
         visit = chance is not None and math.prod(map(len, factors)) <= _MOST_VISITED
         if not count or not (visit or name in (*_MODELS_THE_MEAN, "bernoulli")):
-            return [None, False, 0]
+            return [None, False, 0, None]
         if chance and visit:
             misfit = _squares_of_all_cells(factors, chance)
         else:
             misfit = float(np.prod([factor.T @ factor for factor in factors], axis=0).sum())
-        energy = 0.0
+        energy = total = 0.0
         # So far that is the misfit of a tensor of zeros. Each cell of the data corrects its term.
         for coords, values in self._cells(len(model) - count):
             *ids, forgotten = coords.T
@@ -102,8 +107,10 @@ class Audit:
             x, mean = (np.ones(len(m)), chance(m)) if chance else (values, m)
             terms = (x - mean) ** 2 - (mean if visit else m) ** 2
             misfit += float(np.where(forgotten, x**2, terms).sum())
-            energy += float(x @ x)
-        return [math.sqrt(max(misfit, 0) / energy) if energy else 0.0, visit or not chance, count]
+            energy, total = energy + float(x @ x), total + float(x.sum())
+        error = math.sqrt(max(misfit, 0) / energy) if energy else 0.0
+        noise = math.sqrt(total / energy) if name == "poisson" and 0 < total <= energy else None
+        return [error, visit or not chance, count, noise]
 
     def _cells(self, first: int) -> Iterator[Cells]:
         """The cells of the slices from number `first`, which becomes 0, a few at a time."""

@@ -11,11 +11,11 @@ import numpy as np
 
 from thinstream.errors import InputError
 from thinstream.formats.buffers import to_numpy
-from thinstream.formats.events import EventFiles, Pause
+from thinstream.formats.events import EventFiles
 from thinstream.formats.ledger import Entry
 from thinstream.formats.ordering import Sorter
 from thinstream.formats.outputs import BadRowsFile
-from thinstream.formats.parts import Part
+from thinstream.formats.parts import Part, Pause
 from thinstream.formats.rows import Rows
 from thinstream.formats.sources import Stopped
 
@@ -85,7 +85,8 @@ class Feeder:
             return min(max(sum(stream.shape), LEAST_BATCH), LARGEST_BATCH)
         # Under decay the cells include the last batch's, however faded. A batch as large as them
         # would grow with each one, and take the memory with it.
-        size = min(max(model.cells, 4 * LEAST_BATCH) // (4 if stream.fades else 1), LARGEST_BATCH)
+        size = model.cells // 4 if stream.fades else max(model.cells, 8 * LEAST_BATCH)
+        size = min(max(size, LEAST_BATCH), LARGEST_BATCH)
         return min(size, max(stream.rows, FIRST_BATCH))  # small ones first, for the history
 
     def _batch(self, part: Part) -> None:

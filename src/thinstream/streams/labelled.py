@@ -27,6 +27,12 @@ class Member(NamedTuple):
     loading: float
 
 
+def core_and_factors(result: Any) -> tuple[Floats, list[Floats]]:
+    """Of any result. The core of an SVD or a CP is just its diagonal."""
+    core, factors = (result.s, [result.U, result.Vt.T]) if isinstance(result, SVD) else result
+    return core, list(factors)
+
+
 class Labelled:
     """A model and the labels of its ids."""
 
@@ -77,21 +83,19 @@ class Labelled:
 
         For a StreamingCP, the time column's name, or the next number, gives the slices.
         """
-        factors = self._factors()
-        if self.slicer and mode in (self.schema.time or "slice", len(self.modes)):
-            name, labels, rows = self.schema.time or "slice", text_array(self.slices()), factors[-1]
-        else:
-            mode = self._mode(mode)
-            entries, rows = self._loadings(mode, factors[mode])
-            name, labels = self.modes[mode], self._sets[self._set_of[mode]].at(entries)
+        sliced = self.slicer and mode in (self.schema.time or "slice", len(self.modes))
+        mode = len(self.modes) if sliced else self._mode(mode)
+        name, labels, rows = self._labelled(mode, self._factors()[mode])
         names = [name, *(f"component_{k + 1}" for k in range(rows.shape[1]))]
         return pa.Table.from_arrays([labels, *map(to_arrow, rows.T)], names)
 
     def strongest(self, count: int = 5) -> dict[str, list[list[Member]]]:
         """For each mode and each of its components, the `count` labels of largest magnitude."""
-        count = settings.whole_number("count", count)
+        return self._strongest(self._factors(), settings.whole_number("count", count))
+
+    def _strongest(self, factors: list[Floats], count: int) -> dict[str, list[list[Member]]]:
         members: dict[str, list[list[Member]]] = {name: [] for name in self.modes}
-        for mode, (name, factor) in enumerate(zip(self.modes, self._factors(), strict=False)):
+        for mode, (name, factor) in enumerate(zip(self.modes, factors, strict=False)):
             entries, rows = self._loadings(mode, factor)
             for column in rows.T:
                 sizes = -np.abs(column)
@@ -103,11 +107,14 @@ class Labelled:
 
     def slices(self) -> list[str]:
         """When each row of a StreamingCP's time factor begins."""
+        numbers = self._slice_numbers()
+        return self.slicer.names(numbers, self.dated) if self.slicer else []
+
+    def _slice_numbers(self) -> Numbers:
         if self.slicer is None:
             raise InputError("only a stream with a StreamingCP has slices")
-        count = len(self._factors()[-1]) if len(self.model) else 0
         end = len(self.model) if self.slicer.next is None else self.slicer.next
-        return self.slicer.names(np.arange(end - count, end), self.dated)
+        return np.arange(end - len(self._factors()[-1]), end)
 
     def _mode(self, mode: int | str) -> int:
         if isinstance(mode, str):
@@ -126,8 +133,14 @@ class Labelled:
     def _factors(self) -> list[Floats]:
         if self.slicer and not len(self.model):
             return [np.empty((0, 0))] * (len(self.modes) + 1)
-        result = self.model.result()
-        return [result.U, result.Vt.T] if isinstance(result, SVD) else list(result.factors)
+        return core_and_factors(self.model.result())[1]
+
+    def _labelled(self, mode: int, factor: Floats) -> tuple[str, pa.Array, Floats]:
+        """The mode's name, and its labels beside their rows of `factor`."""
+        if mode == len(self.modes):
+            return self.schema.time or "slice", text_array(self.slices()), factor
+        entries, rows = self._loadings(mode, factor)
+        return self.modes[mode], self._sets[self._set_of[mode]].at(entries), rows
 
     def _loadings(self, mode: int, factor: Floats) -> tuple[Numbers, Floats]:
         """The entries that have a row in `factor`, in the order of their ids, and those rows."""

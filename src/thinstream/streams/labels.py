@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from thinstream.errors import InputError
-from thinstream.formats.buffers import TEXT, text_from_parts, text_parts, to_arrow, to_numpy
+from thinstream.formats.buffers import spelled, text_from_parts, text_parts, to_arrow, to_numpy
 from thinstream.streams.hashing import Numbers, find_or_add
 
 MOST_LABELS = 1 << 30
@@ -51,15 +51,10 @@ class Labels:
         out = np.empty(sum(map(len, chunks)), np.int64)
         start = 0
         for chunk in filter(len, chunks):
-            # Arrow is quicker at finding a few distinct labels, and a number is spelled only once.
-            if pa.types.is_integer(chunk.type) or 16 * self._count < len(chunk):
-                chunk = chunk.dictionary_encode()
-            coded = pa.types.is_dictionary(chunk.type)
-            values = chunk.dictionary if coded else chunk
-            self.integers &= not add or pa.types.is_integer(values.type)
-            positions = to_numpy(chunk.indices) if coded else None
-            parts = text_parts(values if values.type == TEXT else values.cast(TEXT))
-            self._find(*parts, positions, out[start : start + len(chunk)], add)
+            if add and self.integers:
+                self.integers = pa.types.is_integer(getattr(chunk.type, "value_type", chunk.type))
+            text, positions = spelled(chunk)
+            self._find(*text_parts(text), positions, out[start : start + len(chunk)], add)
             start += len(chunk)
         return out
 
@@ -168,6 +163,5 @@ class Labels:
         return labels
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Labels.from_state, (
-            self.to_state(),
-        )  # the slots hold only under this process's seed
+        """The slots hold only under this process's seed."""
+        return Labels.from_state, (self.to_state(),)

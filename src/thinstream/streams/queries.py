@@ -10,6 +10,7 @@ from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.results import CP, SVD
 from thinstream.errors import InputError
 from thinstream.formats.frames import table_rows
+from thinstream.streams.labelled import core_and_factors
 from thinstream.streams.scores.alerts import Alert
 
 if TYPE_CHECKING:
@@ -45,15 +46,11 @@ def slice_scores(stream: Stream) -> Floats:
 
     The unit is a robust standard deviation: of the volume, either way, and of the model's misfit.
     """
-    if stream.slicer is None:
-        raise InputError("only a stream with a StreamingCP has slices")
-    count, end = len(stream._factors()[-1]), len(stream.model)
-    stop = end if stream.slicer.next is None else stream.slicer.next
-    volumes = stream.activity.volumes_of(np.arange(stop - count, stop))
+    volumes = stream.activity.volumes_of(stream._slice_numbers())
     counted = stream.schema.weight is None  # a count varies by its root, however steady the past
     scores = np.abs(_deviations(np.sqrt(volumes), 0.5 if counted else 0.0, 0.01))
     numbers, misfits = stream.model.misfits()
-    places = numbers - (end - count)
+    places = numbers - (len(stream.model) - len(volumes))
     scores[places] = np.hypot(scores[places], np.maximum(_deviations(misfits, 0.01, 0.0), 0))
     return scores
 
@@ -189,10 +186,7 @@ def _locate(
         raise InputError(f"{stream.modes[mode]} has no label {label!r}")
     if not shape or own >= shape[mode]:
         raise InputError(f"{label!r} is only in a slice that is still open; call flush() first")
-    result = stream.model.result()
-    if isinstance(result, SVD):
-        return mode, own, result.s, [result.U, result.Vt.T]
-    return mode, own, result.weights if isinstance(result, CP) else result.core, result.factors
+    return mode, own, *core_and_factors(stream.model.result())
 
 
 def best(stream: Stream, mode: int, values: Floats, ranks: Floats, count: int) -> list[Match]:

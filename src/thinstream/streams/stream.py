@@ -13,7 +13,8 @@ from thinstream.algebra import Events, Outer
 from thinstream.errors import InputError
 from thinstream.formats.ahead import reading_ahead
 from thinstream.formats.chunks import ReadOptions
-from thinstream.formats.events import Clock, EventFiles
+from thinstream.formats.clock import Clock
+from thinstream.formats.events import EventFiles
 from thinstream.formats.frames import table_rows
 from thinstream.formats.ledger import Ledger
 from thinstream.formats.outputs import BadRowsFile, Path, refuse_overwriting
@@ -25,7 +26,6 @@ from thinstream.streams import queries
 from thinstream.streams.activity import Activity
 from thinstream.streams.feeding import Feeder
 from thinstream.streams.labelled import Labelled
-from thinstream.streams.labelled import Member as Member
 from thinstream.streams.labels import Labels
 from thinstream.streams.scores import Scores
 from thinstream.streams.slices import Slicer
@@ -191,8 +191,7 @@ class Stream(Labelled):
                 entries = labels.entries([c for mode in modes for c in rows.labels(mode)], add=True)
                 if slices is not None:
                     labels.sort_new(marks[index], entries, np.tile(slices, len(modes)))
-                for mode, part in zip(modes, entries.reshape(len(modes), -1), strict=True):
-                    coords[:, mode] = labels.ids.take(part)
+                coords.T[modes[0] : modes[-1] + 1] = labels.ids[entries].reshape(len(modes), -1)
             if self.slicer:
                 self.slicer.add(coords, weights, slices, rows.dated)
             else:

@@ -33,6 +33,11 @@ class Scores:
         """Whether rows have been scored as they came."""
         return self._scorer is not None
 
+    @property
+    def count(self) -> int:
+        """How many events the counts have learned, those drawn from the model too."""
+        return int(self._scorer.tally["rows"][0]) if self._scorer else 0
+
     def prepare(self, stream: Stream) -> None:
         """Call before the model takes rows, since counts that begin now start from the model."""
         if self.wanted:
@@ -86,8 +91,10 @@ class Scores:
         scores[order] = trial.learn(labels, rows.numbers("time"), rows.numbers("weight"))[0]
         return scores
 
-    def alerts(self, stream: Stream) -> list[Alert]:
-        return self._episodes.alerts([stream.modes[m] for m in _scored_modes(stream)], stream.dated)
+    def alerts(self, stream: Stream, since: int = 0) -> list[Alert]:
+        """Those that began when `count` was `since`, or later."""
+        modes = [stream.modes[m] for m in _scored_modes(stream)]
+        return self._episodes.alerts(modes, stream.dated, since)
 
     def to_state(self) -> dict[str, Any] | None:
         if self._scorer is None:

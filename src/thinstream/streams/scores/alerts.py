@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.formats.rows import Rows
-from thinstream.formats.schema import shortened
+from thinstream.formats.schema import mode_name, shortened
 from thinstream.formats.times import time_text
 from thinstream.streams.scores.layout import SHORT
 
@@ -120,13 +120,14 @@ class Episodes:
         growing = [each for each in self.kept[_KEPT:] if each.stop + _NEAR > before + len(scores)]
         self.kept[_KEPT:] = growing[:_KEPT]
 
-    def alerts(self, modes: Sequence[str], dated: bool) -> list[Alert]:
+    def alerts(self, modes: Sequence[str], dated: bool, since: int) -> list[Alert]:
         """The worst first. Episodes that are close together and share a label make one alert."""
         groups: list[list[Episode]] = []
-        for episode in self.kept:
+        for episode in (each for each in self.kept if each.stop + _NEAR >= since):
             near = [group for group in groups if any(_related(episode, each) for each in group)]
             groups = [group for group in groups if not any(group is other for other in near)]
             groups.append([*(each for group in near for each in group), episode])
+        groups = [group for group in groups if min(each.start for each in group) >= since]
         return sorted((_alert(group, modes, dated) for group in groups), key=lambda a: -a.score)
 
 
@@ -198,9 +199,10 @@ def extent(alert: Mapping[str, Any]) -> str:
     return text
 
 
-def mode_name(mode: str) -> str:
-    """A column that goes by its position needs a word."""
-    return f"column {mode}" if mode.partition(":")[0].isdigit() else mode
+def odd_slices(scores: Any, names: Sequence[str], most: int) -> str:
+    """The worst slices that are unusual, with their scores."""
+    worst = np.argsort(-np.asarray(scores), kind="stable")[:most]
+    return ", ".join(f"{names[k]} ({scores[k]:.1f})" for k in worst if scores[k] > ODD_SLICE)
 
 
 def figure_text(value: float) -> str:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
-from thinstream.formats.buffers import TEXT, text_parts, to_numpy
+from thinstream.formats.buffers import spelled, text_parts
 from thinstream.streams.scores.layout import Keys
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -18,13 +18,9 @@ _HALF = np.uint64(32)
 def hash_labels(chunks: Sequence[pa.Array]) -> Keys:
     """A key for each row's label. As in `Labels`, 7 and "7" are one."""
     parts = [np.empty(0, np.uint64)]
-    for chunk in filter(len, chunks):
-        if pa.types.is_integer(chunk.type):
-            chunk = chunk.dictionary_encode()
-        coded = pa.types.is_dictionary(chunk.type)
-        values = chunk.dictionary if coded else chunk
-        keys = _hash_texts(*text_parts(values if values.type == TEXT else values.cast(TEXT)))
-        parts.append(keys.take(to_numpy(chunk.indices)) if coded else keys)
+    for text, positions in map(spelled, filter(len, chunks)):
+        keys = _hash_texts(*text_parts(text))
+        parts.append(keys if positions is None else keys.take(positions))
     return np.concatenate(parts)
 
 

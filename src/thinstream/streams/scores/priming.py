@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Integers
-from thinstream.algebra.results import CP, SVD
+from thinstream.algebra.results import CP
+from thinstream.streams.labelled import core_and_factors
 
 _MOST_EVENTS = 1 << 19
 
@@ -32,12 +33,9 @@ def _drawn(model: Any, count: int, rng: np.random.Generator) -> Integers:
     if not order or not all(model.shape):
         return np.empty((0, order), np.int64)
     result = model.result()
-    if isinstance(result, SVD):
-        factors, sizes = [result.U, result.Vt.T], result.s
-    elif isinstance(result, CP):
-        factors, sizes = result.factors[:-1], result.weights * np.abs(result.factors[-1]).sum(0)
-    else:
-        factors, sizes = result.factors, result.core
+    sizes, factors = core_and_factors(result)
+    if isinstance(result, CP):
+        sizes = sizes * np.abs(factors.pop()).sum(0)
     columns = [grid.ravel() for grid in np.indices(sizes.shape)] * (order // sizes.ndim)
     sums = [np.abs(factor).cumsum(axis=0, dtype=float) for factor in factors]
     masses = np.abs(sizes).ravel() * np.prod(
