@@ -57,7 +57,7 @@ def test_directions_are_left_singular_vectors(rng, width, count):
 @pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
 def test_contractions(rng, shape, three_threads, device):
     places = drifting(rng, 700, shape).astype(np.int32)
-    values, widths = rng.standard_normal(700), (16, 8, 24, 8)
+    values, widths = rng.standard_normal(700), (16, 3, 13, 8) if len(shape) > 2 else (16, 24)
     xp = library(device)
     cells, tensor = (
         operand.Operand(shape, places, values, None, xp).cells,
@@ -125,3 +125,13 @@ def test_batch_hosvd_and_hooi(rng, shape):
         np.testing.assert_allclose(ts.hosvd(form, ranks).to_dense(), expected, atol=0.02)
         error = np.linalg.norm(ts.hooi(form, ranks).to_dense() - tensor) / np.linalg.norm(tensor)
         assert error <= 1.001 * tensors.least_error(tensor, ranks)
+
+
+@pytest.mark.parametrize("strongest", [0, 30, 1e5])
+def test_a_flat_spectrum_converges_in_few_rounds(rng, monkeypatch, strongest):
+    coords = rng.integers(0, 400, (6000, 2))
+    values = np.r_[strongest, rng.standard_normal(5999)]
+    model = ts.StreamingSVD(5).update(ts.Events(coords, values))
+    monkeypatch.setattr(subspace, "MAX_ROUNDS", 30 if strongest < 100 else 300)
+    expected = np.linalg.svdvals(summed(coords, values))[:5]
+    np.testing.assert_allclose(model.refresh().result().s, expected, rtol=1e-5)

@@ -57,7 +57,7 @@ class _Model(models.PrimitiveModel):
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     kind = signature.args[0]
     matrix = context.make_array(kind)(context, builder, args[0])
-    pointer = cgutils.get_item_pointer(context, builder, kind, matrix, args[1:3])
+    pointer = cgutils.get_item_pointer(context, builder, kind, matrix, args[1 : 1 + kind.ndim])
     return builder.bitcast(pointer, _VECTOR.as_pointer())
 
 
@@ -93,7 +93,7 @@ def store(typing: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """Start fetching what `load` would read."""
+    """Start fetching what `load` would read. Of a vector, `row` is the index."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = _address(context, builder, signature, args)

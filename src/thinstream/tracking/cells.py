@@ -43,11 +43,8 @@ class Cells:
 
     def numbers(self) -> list[NDArray[np.int64]]:
         """For each mode, the id in each slot."""
-        keys, slots = self.ids[self.ids[:, 0] >= 0].T
-        ends = np.cumsum(self.modes[:, at.SLOTS])
-        starts = ends - self.modes[:, at.SLOTS]
-        ordered = np.empty(len(keys), np.int64)
-        ordered[starts[keys % at.MAX_ORDER] + slots] = keys // at.MAX_ORDER
+        ends, ordered = np.cumsum(self.modes[:, at.SLOTS]), np.empty(self.tally["ids"], np.int64)
+        kernels.list_ids(self.ids, ends - self.modes[:, at.SLOTS], ordered)
         return np.split(ordered, ends[:-1])
 
     def coords(self) -> list[Integers]:

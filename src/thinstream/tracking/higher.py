@@ -15,6 +15,11 @@ from thinstream.tracking.unfolding import Contractible, Unfolding
 PROBES = 2
 
 
+def columns_for(rank: int, order: int) -> int:
+    """How many columns a refresh works on. A cell costs the product of those of the other modes."""
+    return rank + max({2: 6, 3: 4, 4: 3}.get(order, PROBES), rank // 4)
+
+
 def sweep(
     data: Contractible, start: Any, live: Integers, ranks: Any, probing: bool, seed: int
 ) -> tuple[list[Array], Floats]:
@@ -27,13 +32,16 @@ def sweep(
     """
     bases, order = list(start), len(start)
     xp, widths = namespace(bases[0]), [basis.shape[1] for basis in bases]
-    kept = [min(count, width - PROBES) for count, width in zip(live, widths, strict=True)]
+    used = [min(columns_for(rank, order), width) for rank, width in zip(ranks, widths, strict=True)]
+    kept = [min(count, most - PROBES) for count, most in zip(live, used, strict=True)]
+    sizes = list(map(max, live, map(min, used, data.shape)))  # later columns are zero
     picks: list[Any] = [None] * order  # each probe's coordinates, less the kept columns
 
     def install(mode: int, block: Array) -> None:
         probes = xp.asarray(block[:, -PROBES:], copy=True)
+        block[:, used[mode] - PROBES : -PROBES] = 0.0
         bases[mode], live[mode] = tall.orthonormalise(block)
-        picks[mode] = to_host(bases[mode].T @ probes)
+        picks[mode] = to_host(bases[mode].T @ probes)[: sizes[mode]]
         picks[mode][: min(kept[mode], live[mode] - 1)] *= 1e-3  # all there is, if the mode is full
 
     first, *later = sequence = np.roll(range(order), seed).tolist()
@@ -43,10 +51,12 @@ def sweep(
             block[:, -column] = tall.noise(block, seed + order * column + mode)
         install(mode, block)
     for mode in sequence:
-        unfolding = Unfolding(data, mode, bases)
+        unfolding = Unfolding(data, mode, [b[:, :n] for b, n in zip(bases, sizes, strict=True)])
         rows, known = tall.orthonormalise(unfolding.transposed_times(bases[mode]))
-        for column in range(known, widths[mode]):  # faint, so as not to hide the residual
+        for column in range(known, used[mode]):  # faint, so as not to hide the residual
             rows[:, column] = 1e-6 * tall.noise(rows, seed + column)
+        rows[:, -PROBES:] = xp.asarray(rows[:, used[mode] - PROBES : used[mode]], copy=True)
+        rows[:, used[mode] - PROBES : -PROBES] = 0.0
         if probing and mode != first:
             fibres = khatri_rao([pick for axis, pick in enumerate(picks) if axis != mode])
             rows[:, -PROBES:] = beside(rows, fibres)
@@ -55,7 +65,7 @@ def sweep(
             block = tall.probe(block, data.energies(mode), widths[mode] - PROBES, seed)
         install(mode, block)
     core = to_host(unfolding.transposed_times(bases[mode]))
-    core = np.moveaxis(core.reshape(*np.delete(widths, mode), -1), -1, mode)
+    core = pad(np.moveaxis(core.reshape(*np.delete(sizes, mode), -1), -1, mode), tuple(widths))
     rotations, core = concentrate(np.ascontiguousarray(core), live, ranks, data.norm2)
     return list(map(tall.times, bases, rotations)), core
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thinstream.algebra.arrays import Array
-from thinstream.algebra.lanes import WIDTH, load, spread, store, total
+from thinstream.algebra.lanes import WIDTH, load, prefetch, spread, store, total
 from thinstream.compiling import kernel
 from thinstream.tracking import layout as at
 
@@ -16,6 +16,7 @@ ALLOWANCE = 0.025
 ROUNDING_ALLOWANCE = 5e-13  # of the squared norm
 BLOCK = 64  # events whose ids are looked up before their cells
 _SWEEPING = 2048  # a batch that changes this many cells, and a fifth of all, is simply refreshed
+_CACHED = 1 << 15  # a table of up to this many rows is not worth prefetching
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -26,19 +27,24 @@ def _mix(key: int) -> int:
 
 
 @kernel(inline=True)
-def _probe_id(ids: Array, order: int, mode: int, number: int) -> int:
-    """The row of `ids`, a table of (key, slot), where an id is or belongs.
+def _id_home(ids: Array, order: int, mode: int, number: int) -> int:
+    """The row of `ids`, a table of (key, slot), where the search for an id starts.
 
     Small ids, which are the usual ones, index its second half; the first is open-addressed.
     """
     half = len(ids) >> 1
     if number * order + mode < half:
         return half + number * order + mode
-    key = number * at.MAX_ORDER + mode
-    place = _mix(key) & (half - 1)
+    return _mix(number * at.MAX_ORDER + mode) & (half - 1)
+
+
+@kernel(inline=True)
+def _probe_id(ids: Array, order: int, mode: int, number: int) -> int:
+    """The row of `ids` where an id is, or belongs."""
+    place, key = np.uint64(_id_home(ids, order, mode, number)), number * at.MAX_ORDER + mode
     while ids[place, 0] != key and ids[place, 0] >= 0:
-        place = (place + 1) & (half - 1)
-    return place
+        place = np.uint64((np.int64(place) + 1) & ((len(ids) >> 1) - 1))
+    return np.int64(place)  # type: ignore[return-value]
 
 
 @kernel(inline=True)
@@ -84,9 +90,19 @@ def claim_slots(ids: Array, modes: Array, tally: Any, mode: int, numbers: Array)
 
 
 @kernel()
+def list_ids(ids: Array, starts: Array, out: Array) -> None:
+    """Write each id to `out[starts[mode] + slot]`."""
+    for place in range(len(ids)):
+        key = ids[place, 0]
+        if key >= 0:
+            out[starts[key % at.MAX_ORDER] + ids[place, 1]] = key // at.MAX_ORDER
+
+
+@kernel()
 def index_cells(table: Array, slots: Array, count: int) -> None:
     """Enter the first `count` cells in an empty table."""
     for cell in range(count):
+        prefetch(table, _home(table, slots, min(cell + 16, count - 1), slots.shape[1]), 0)
         place = _home(table, slots, cell, slots.shape[1])
         while table[place] >= 0:
             place = (place + 1) & (len(table) - 1)
@@ -97,6 +113,11 @@ def index_cells(table: Array, slots: Array, count: int) -> None:
 def exponent(tally: Any, time: float) -> float:
     """log2 of the factor by which a value at `time` is stored."""
     return tally.shift + (time - tally.origin) * tally.rate if tally.rate else tally.shift
+
+
+@kernel(allocates=False)
+def exponent_of(state: Array, time: float) -> float:
+    return exponent(state[0], time)
 
 
 @kernel(inline=True)
@@ -255,15 +276,22 @@ def _enter(
         size = min(BLOCK, count - first)
         if tally.cells + size > len(slots) or 4 * (tally.ids + order * size) > len(ids):
             break
-        if (
-            listed + distinct + size > work.size
-        ):  # a pending value that returns to 0 is listed again
+        if listed + distinct + size > work.size:  # a cell whose pending value was 0 is listed anew
             break
+        # Each stage asks memory for what the next will read, so that the waits overlap.
+        for row in range(first, (first + size) * (len(ids) > _CACHED)):
+            for mode in range(order):
+                prefetch(ids, _id_home(ids, order, mode, coords[np.uint64(row), mode]), 0)
         for row in range(size):
             for mode in range(order):
                 number = coords[np.uint64(first + row), mode]
                 work[np.uint64(row), mode] = _claim_slot(ids, modes, tally, mode, number)
             work[np.uint64(row), order] = _home(table, work, row, order)
+            prefetch(table, np.int64(work[np.uint64(row), order]), 0)
+        for row in range(size * (len(slots) > _CACHED)):
+            found = np.int64(max(table[work[np.uint64(row), order]], 0))
+            prefetch(slots, found, 0)
+            prefetch(weights, at.PENDING, found)
         for row in range(size):
             event = np.uint64(first + row)
             time = times[event] if len(times) else first_tick + first + row

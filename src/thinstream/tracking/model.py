@@ -89,8 +89,7 @@ class TrackedModel:
         values = _NONE if values is None else values.astype(float) if single else writable(values)
         times = _NONE if times is None else writable(times)
         if self._log is not None:
-            changes.check_events(change, self.order)
-            self._log.add_events(self._tracker, coords, values, times)
+            self._log.add_events(self._tracker, writable(coords), values, times)
         elif not self._tracker.add_events(writable(coords), values, times):
             changes.check_events(change, self.order)
         self._single = single and self._single is not False

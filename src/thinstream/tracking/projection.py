@@ -57,6 +57,11 @@ class Projection:
             self._rooms[mode][: len(basis)] = basis
             offset += size
 
+    def adopt(self, bases: list[Floats], live: Any) -> None:
+        """Take bases that may have more or fewer columns."""
+        self.set_bases([pad(b[:, :w], (0, w)) for b, w in zip(bases, self.widths, strict=True)])
+        self.live[:] = np.clip(live, 0, self.widths)
+
     def follow(self, moved_from: list[Integers] | None) -> list[Floats]:
         """Give the bases a row for each present slot, in its place, and return them."""
         sizes = self.modes[:, at.SLOTS].tolist()
@@ -115,11 +120,10 @@ class Projection:
 
     def restore(self, state: dict[str, Any]) -> None:
         bases = [np.asarray(basis, float) for basis in state["bases"]]
-        for basis, width, size in zip(bases, self.widths, self.modes[:, at.SLOTS], strict=True):
-            if basis.shape[1:] != (width,) or len(basis) > size:
+        for basis, rank, size in zip(bases, self.ranks, self.modes[:, at.SLOTS], strict=True):
+            if basis.ndim != 2 or basis.shape[1] < rank or len(basis) > size:
                 raise ValueError("its bases and ids disagree")
-        self.live[:] = np.clip(state["live"], 0, self.widths)
-        self.set_bases(bases)
+        self.adopt(bases, state["live"])
         self._whole[_SAVED_CORES] = state["cores"]
         self.core()[...] = self.core(at.BASE) + self.core(at.DELTA)
         self.spectra[...] = state["spectra"]

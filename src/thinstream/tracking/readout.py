@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra import Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded_zeros
@@ -13,24 +14,42 @@ from thinstream.tracking.changes import Cells
 from thinstream.tracking.dense import pad
 from thinstream.tracking.scatter import SparseCells
 
+_BAND = 1 << 15  # numbers that stay in the cache
+
 
 def _canonical(model: Tucker, ranks: tuple[int, ...]) -> Tucker:
-    """The HOSVD form. The core has the shape `ranks`, and a factor may lack its last columns."""
+    """The core in HOSVD form, of shape `ranks`, and each factor's rotation, at most that wide."""
     rotations, core = higher.diagonalise(model.core)
-    triples = zip(model.factors, rotations, ranks, strict=True)
-    factors = [factor @ rotation[:, :rank] for factor, rotation, rank in triples]
-    return Tucker(pad(higher.leading(core, ranks), ranks), factors)
+    turns = [rotation[:, :rank] for rotation, rank in zip(rotations, ranks, strict=True)]
+    return Tucker(pad(higher.leading(core, ranks), ranks), turns)
+
+
+def _place(rows: Floats, turn: Floats, ids: Integers, out: Floats) -> None:
+    """out[ids] = rows @ turn. NumPy moves a row much faster as one item than as several."""
+    if not out.size:
+        return
+    item, step = np.dtype((np.void, out[0].nbytes)), max(_BAND // out.shape[1], 256)
+
+    def fill(span: slice) -> None:
+        for first in range(span.start, span.stop, step):
+            band = slice(first, min(first + step, span.stop))
+            turned = (rows[band] @ turn).astype(out.dtype, copy=False)
+            out.view(item)[:, 0][ids[band]] = turned.view(item)[:, 0]
+
+    threads.each(fill, threads.spans(len(rows), 8 * step))
 
 
 def spread(
     model: Tucker, ids: list[Integers], ranks: tuple[int, ...], shape: tuple[int, ...], dtype: Any
 ) -> Tucker:
     """The model in HOSVD form, with a row for every id and orthonormal factors."""
-    core, blocks = _canonical(model, ranks)
+    core, rotations = _canonical(model, ranks)
     factors = []
-    for rows, numbers, size, rank in zip(blocks, ids, shape, ranks, strict=True):
-        live, factor = rows.shape[1], np.zeros((size, rank), dtype)
-        factor[numbers, :live] = rows
+    for rows, turn, numbers, size, rank in zip(
+        model.factors, rotations, ids, shape, ranks, strict=True
+    ):
+        live, factor = turn.shape[1], np.zeros((size, rank), dtype)
+        _place(rows, pad(turn, (0, rank)), numbers, factor)
         if live < rank:  # vectors on the first `rank` ids have room to be orthogonal to the rest
             factor[:rank, live:] = np.linalg.qr(factor[:rank, :live], mode="complete").Q[:, live:]
         factors.append(factor)
@@ -57,7 +76,8 @@ def fold_in(
     model: Tucker, ids: list[Integers], ranks: tuple[int, ...], mode: int, cells: Cells
 ) -> Floats:
     """For each slice of `cells` along `mode`, the least-squares row of that mode's factor."""
-    core, factors = _canonical(model, ranks)
+    core, turns = _canonical(model, ranks)
+    factors = list(map(np.matmul, model.factors, turns))
     core = higher.leading(core, [factor.shape[1] for factor in factors])
     left, values, right = small.svd(unfold(core, mode))
     rank = np.count_nonzero(values > 1e-12 * values.max(initial=0))

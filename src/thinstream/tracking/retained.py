@@ -16,8 +16,8 @@ from thinstream.compiling import unchecked
 from thinstream.errors import InputError
 from thinstream.tracking import kernels, subspace
 from thinstream.tracking import layout as at
-from thinstream.tracking.dense import DensePart, pad
-from thinstream.tracking.higher import leading
+from thinstream.tracking.dense import DensePart
+from thinstream.tracking.higher import columns_for, leading
 from thinstream.tracking.holdings import Holdings
 from thinstream.tracking.projection import Projection
 from thinstream.tracking.square import NARROW
@@ -25,6 +25,7 @@ from thinstream.tracking.square import NARROW
 _CHUNK = 1 << 17
 _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
 _LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
+_SMALL = 3000  # and from which converging is worth `subspace._filtered`
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
 _SQUARES = ("norm2", "gross2", "error2", "growth2", "moved2", "gained2", "inside2")
@@ -55,7 +56,7 @@ class Retained:
     ) -> None:
         order = len(ranks)
         self.ranks, self.half_life, self.memory, self.evicts = ranks, half_life, memory, evicts
-        widths = [padded(rank + max(6 if order == 2 else 4, rank // 4)) for rank in ranks]
+        widths = [padded(columns_for(rank, order)) for rank in ranks]
         id_bytes = 128 + 32 * max(widths)  # its table rows, and four copies of a row in a refresh
         least = 2 * id_bytes * sum(widths) + 48 * math.prod(widths)
         if memory < least:
@@ -196,18 +197,14 @@ class Retained:
         new = type(self)(ranks, self.half_life, self.memory, self.evicts)
         new.xp = self.xp
         new._restore_data(self.to_state())
-        widths = new.fit.widths
-        bases = [pad(b[:, :w], (0, w)) for b, w in zip(self.fit.bases, widths, strict=True)]
-        new.fit.set_bases(bases)
-        new.fit.live[:] = np.minimum(self.fit.live, widths)
+        new.fit.adopt(self.fit.bases, self.fit.live)
         new.converge()
         return new
 
     # Scale
 
     def _exponent(self, time: float) -> float:
-        shift, origin, rate = (float(self.tally[name]) for name in ("shift", "origin", "rate"))
-        return shift + (time - origin) * rate if rate else shift
+        return kernels.exponent_of(self._state, float(time))
 
     @property
     def unit(self) -> float:
@@ -266,7 +263,7 @@ class Retained:
     def converge(self) -> None:
         self._deferred = False
         size = self.cells + self.data.dense.core.size  # more exactly where rounds are cheap
-        self._refresh(tolerance=min(5e-5, 1e-13 + (1e-7 * size) ** 2))
+        self._refresh(tolerance=min(2e-4, 1e-13 + (1e-7 * size) ** 2))
 
     def _captured(self) -> float:
         core = self.fit.cores[at.CURRENT]
@@ -283,7 +280,7 @@ class Retained:
         bases, holdings.moved_from = fit.follow(holdings.moved_from), None
         goal, seed = (captured, float(outside2), tolerance), 11 * int(self.tally["refreshes"])
         norm2 = gross2 = 0.0
-        if self._narrow and not dense and len(cells) < _LARGE:
+        if self._narrow and not dense and len(cells) < (_SMALL if tolerance else _LARGE):
             core, norm2 = subspace.refit_cells(
                 cells.places, cells.values, bases[0], bases[1], fit.live, self.ranks[0], goal, seed
             )

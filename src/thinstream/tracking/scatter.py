@@ -11,6 +11,7 @@ from thinstream.algebra.lanes import WIDTH, add_scaled, load, padded_zeros, spre
 from thinstream.compiling import kernel
 
 _FEWEST_SHARED = 1 << 20  # multiplications a thread
+_MODE, _START, _STRIDE, _COLUMNS = range(4)  # of `flatten`'s table
 
 
 @kernel()
@@ -32,45 +33,43 @@ def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: A
 
 @kernel(allocates=False)
 def scatter_tensor(
-    out: Array,
-    weights: Array,
-    share: Any,
-    places: Array,
-    values: Array,
-    mode: int,
-    others: Array,
+    out: Array, scratch: Array, share: Any, places: Array, values: Array, mode: int, others: Array,
     rows: Array,
-) -> None:
+) -> None:  # fmt: skip
     """Add each cell's value, times the Kronecker product of its other rows, to its row of `out`.
 
     `share` is the first slot of `out`, and which of how many interleaved sets of rows to fill.
-    `others` and `rows` come from `flatten`, and `weights` is a row of scratch.
+    `others` and `rows` come from `flatten`. Vectors run past the end of what they add, with zeros,
+    so the rows of `out` and the two of `scratch` have `WIDTH` columns to spare.
     """
     first, part, parts = share
-    one, one_at, one_width = others[0, 0], others[0, 1], others[0, 2]
-    last, last_at, width = others[-1, 0], others[-1, 1], others[-1, 2]
     for cell in range(len(places)):
         row = np.uint64(places[cell, mode] - first)
         if row >= np.uint64(len(out)) or (parts > 1 and np.uint32(row) % np.uint32(parts) != part):
             continue
-        source, start, count = rows, one_at + places[cell, one] * one_width, one_width
-        for other in range(1, len(others) - 1):
-            size = others[other, 2]
-            at = others[other, 1] + places[cell, others[other, 0]] * size
-            for index in range(count - 1, -1, -1):
-                weight = spread(source[0, start + index])
-                for lane in range(0, size, WIDTH):
-                    store(weights, 0, index * size + lane, weight * load(rows, 0, at + lane))
-            source, start, count = weights, 0, count * size
-        for lane in range(0, width, WIDTH):
-            scaled = spread(values[cell]) * load(
-                rows, 0, last_at + places[cell, last] * width + lane
-            )
-            for group in range(0, count, WIDTH):
-                for fibre in range(WIDTH):
-                    to = (group + fibre) * width + lane
-                    term = spread(source[0, np.uint64(start + group + fibre)]) * scaled
-                    store(out, np.intp(row), to, load(out, np.intp(row), to) + term)
+        source, top, count = rows, 0, others[-1, _COLUMNS]
+        start = _start(others, len(others) - 1, places, cell)
+        for other in range(len(others) - 2, 0, -1):
+            at, columns = _start(others, other, places, cell), others[other, _COLUMNS]
+            for index in range(columns):
+                weight = spread(rows[0, np.uint64(at + index)])
+                for lane in range(0, count, WIDTH):
+                    term = weight * load(source, top, start + lane)
+                    store(scratch, other % 2, index * count + lane, term)
+            source, top, start, count = scratch, other % 2, 0, count * columns
+            store(scratch, top, count, spread(0.0))
+        at, columns = _start(others, 0, places, cell), others[0, _COLUMNS]
+        for lane in range(0, count, WIDTH):
+            scaled = spread(values[cell]) * load(source, top, start + lane)
+            for index in range(columns):
+                to, term = index * count + lane, spread(rows[0, np.uint64(at + index)]) * scaled
+                store(out, np.intp(row), to, load(out, np.intp(row), to) + term)
+
+
+@kernel(inline=True)
+def _start(others: Array, other: int, places: Array, cell: int) -> int:
+    slot = places[np.uint64(cell), np.uint64(others[other, _MODE])]
+    return others[other, _START] + slot * others[other, _STRIDE]
 
 
 @kernel()
@@ -109,26 +108,23 @@ class SparseCells:
                 bands = threads.spans(end, _FEWEST_SHARED // columns)
                 threads.each(lambda at: [np.add(out[at], o[at], out[at]) for o in others], bands)
             return out
-        out, (layout, rows) = padded_zeros(end - first, columns), flatten(bases)
+        out, (layout, rows) = padded_zeros(end - first, columns + WIDTH - 1), flatten(bases)
         parts = len(threads.spans(len(values) * columns, 4 * _FEWEST_SHARED))
-        threads.each(
-            lambda part: scatter_tensor(
-                out,
-                padded_zeros(1, columns),
-                (first, part, parts),
-                places,
-                values,
-                mode,
-                layout,
-                rows[None],
-            ),
-            range(parts),
-        )
-        return out
+
+        def fill(part: int) -> None:
+            scratch, share = padded_zeros(2, columns + WIDTH), (first, part, parts)
+            scatter_tensor(out, scratch, share, places, values, mode, layout, rows)
+
+        threads.each(fill, range(parts))
+        return out[:, :columns]
 
 
 def flatten(bases: dict[int, Array]) -> tuple[Integers, Array]:
-    """The bases end to end, after a table of each one's mode, start and width."""
-    sizes, widths = zip(*((basis.size, basis.shape[1]) for basis in bases.values()), strict=True)
-    layout = np.column_stack([list(bases), np.cumsum(sizes) - sizes, widths])
-    return layout, np.concatenate([basis.ravel() for basis in bases.values()])
+    """A table with a row for each basis, and the bases end to end, their rows padded with zeros."""
+    counts, columns = np.transpose([basis.shape for basis in bases.values()])
+    sizes = counts * (strides := -(-columns // WIDTH) * WIDTH)
+    layout = np.column_stack([list(bases), np.cumsum(sizes) - sizes, strides, columns])
+    rows = padded_zeros(1, int(sizes.sum()))
+    for (_, start, stride, width), basis in zip(layout, bases.values(), strict=True):
+        rows[0, start : start + len(basis) * stride].reshape(-1, stride)[:, :width] = basis
+    return layout, rows

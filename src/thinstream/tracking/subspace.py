@@ -4,6 +4,7 @@ A small sparse matrix is refreshed within one kernel, `refit_cells`. Anything el
 code from Python, where tall arrays stay on their own device and only small ones visit the host.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from thinstream.tracking.square import cholesky, directions, transposed
 PROBES = 4
 MAX_ROUNDS = 300
 SMALLEST = 4.0**-MAX_LEVEL  # squared norm
+_PROBING = 4  # rounds of a refresh that is to converge
+_DEGREE, _DIGITS = 6, math.log(1e6)  # of `_filtered`, at most
 
 Round = tuple[Any, Floats, Floats, Floats]
 
@@ -60,25 +63,6 @@ def _strengths(core: Array, rank: int) -> Array:
     return out
 
 
-@kernel()
-def _promotion(gram: Array, kept: int) -> Array:
-    """The swap, if any, that saves the best of the last probes in place of the weakest kept column.
-
-    A probe ranks by one row's norm at first. Only now, multiplied again, does it show its block's.
-    """
-    best = kept - 1
-    for column in range(kept, len(gram)):
-        if gram[column, column] > gram[best, best]:
-            best = column
-    if best < kept or not kept:
-        return np.zeros((0, 0))
-    swap = np.zeros(gram.shape)
-    for column in range(len(swap)):
-        swap[column, column] = column != best and column != kept - 1
-    swap[best, kept - 1] = swap[kept - 1, best] = 1.0
-    return swap
-
-
 @shared
 def _matrix_round(
     data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, seed: int
@@ -87,9 +71,8 @@ def _matrix_round(
     left = _contract(data, 0, bases[0], bases[1])
     if energy.shape[0]:
         kept = min(live[0], live[1], left.shape[1] - PROBES)
-        swap = _promotion(tall.gram(left), kept)
-        if len(swap):
-            left = tall.times(left, swap)
+        if kept:
+            left = tall.promote(left, kept - 1)
         left = tall.probe(left, energy, kept, seed)
     left, live[0] = tall.orthonormalise(left)
     right = _contract(data, 1, bases[1], left)
@@ -120,6 +103,34 @@ def _round(data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, see
 
 
 @kernel()
+def _as_it_is(data: Any, bases: Any, core: Array, rank: int) -> Any:
+    return bases
+
+
+@compiled_as(_as_it_is)
+def _filtered(data: Any, bases: Any, core: Array, rank: int) -> Any:
+    """A matrix's right basis times a Chebyshev polynomial of A'A, small below the spare values.
+
+    On a flat spectrum, degree d gains as much as 2 d^2 rounds. The degree is as high as leaves the
+    weak columns some digits beside the strongest. What one kernel refreshes is too small to gain.
+    """
+    values = np.vecdot(core, core)
+    if len(bases) > 2 or (edge := values[rank + 1]) <= 0.2 * values[rank - 1]:
+        return bases
+    growth = math.acosh(max(2 * values[0] / edge - 1, 1.0))
+    (left, now), before = bases, None
+    for _ in range(int(_DIGITS / max(growth, _DIGITS / _DEGREE))):
+        after = data.contract(1, [data.contract(0, [now, now])] * 2)
+        after *= 2 / edge
+        after -= now
+        if before is not None:
+            after *= 2
+            after -= before
+        before, now = now, after
+    return left, now
+
+
+@kernel()
 def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any, order: int) -> bool:
     (norm2, gross2), (captured, outside2, tolerance) = norms, goal
     gain, error2, still = -captured if count == 1 else 0.0, norm2, True
@@ -127,7 +138,8 @@ def _settled(count: int, now: Array, before: Array, norms: Any, goal: Any, order
         gain, error2 = gain + now[index] - before[index], error2 - now[index]
         still &= abs(now[index] - before[index]) <= 2 * tolerance * now[index] + 1e-26 * now[0]
     if tolerance:
-        return still and count > 4
+        # On noise a tensor's components wander for ever, and none of them matters to the error.
+        return count > _PROBING and (still or (order > 2 and gain < 0.02 * tolerance * error2))
     floor = ROUNDING_ALLOWANCE * gross2
     # The weakest singular value should be right too, even where the error would hardly notice.
     scale = min(error2, max(5 * now[-1], 0.1 * error2)) if order == 2 else error2
@@ -154,11 +166,13 @@ def refit(
     """
     before = np.zeros(ranks[0])
     for count in range(1, MAX_ROUNDS + 1):
-        probing = energy[: 0 if goal[2] and count > 4 else energy.shape[0]]
+        probing = energy[: 0 if goal[2] and count > _PROBING else energy.shape[0]]
         bases, turn, core, strengths = _round(data, bases, live, ranks, probing, seed + count)
         if _settled(count, strengths, before, norms, goal, len(ranks)):
             break
         before = strengths
+        if goal[2] and _PROBING < count < MAX_ROUNDS:
+            bases = _filtered(data, bases, core, ranks[0])
     first = tall.times(bases[0], turn)
     return first, bases, core
 

@@ -89,13 +89,20 @@ def _times(block: Array, matrix: Array) -> Array:
     return block
 
 
+def _times_wide(block: Floats, matrix: Floats) -> None:
+    for first in range(0, len(block), 4 * _CACHED):
+        rows = block[first : first + 4 * _CACHED]
+        rows[...] = rows @ matrix
+
+
 @compiled_as(_times)
 def times(block: Array, matrix: Floats) -> Array:
     """`block @ matrix`, for a square matrix on the host, written over `block`."""
-    if not _narrow(block):
+    if not isinstance(block, np.ndarray):
         block[...] = block @ beside(block, matrix)
-        return block
-    _in_bands(lambda band: _times(block[band], matrix), block)
+    else:
+        multiply = _times if _narrow(block) else _times_wide
+        _in_bands(lambda band: multiply(block[band], matrix), block)
     return block
 
 
@@ -107,6 +114,36 @@ def orthonormalise(block: Array) -> tuple[Array, int]:
         block = times(block, transform)
         if pivot > 1e-3:
             return block, live
+
+
+@kernel()
+def _promote(block: Array, place: int) -> Array:
+    squares = np.zeros((1, block.shape[1]))
+    for lane in range(place // WIDTH * WIDTH, block.shape[1], WIDTH):
+        sums = spread(0.0)
+        for row in range(len(block)):
+            sums = sums + load(block, row, lane) * load(block, row, lane)
+        store(squares, 0, lane, sums)
+    best = place
+    for column in range(place, block.shape[1]):
+        best = column if squares[0, column] > squares[0, best] else best
+    for row in range(len(block) * (best > place)):
+        block[row, place], block[row, best] = block[row, best], block[row, place]
+    return block
+
+
+@compiled_as(_promote)
+def promote(block: Array, place: int) -> Array:
+    """Swap the column at `place` with the longest from there on.
+
+    A probe ranks by one row's norm at first. Only once multiplied again does it show its block's.
+    """
+    if isinstance(block, np.ndarray):
+        return _promote(block, place)
+    xp = namespace(block)
+    best = place + int(xp.argmax(xp.sum(block[:, place:] ** 2, axis=0)))
+    block[:, place], block[:, best] = (xp.asarray(block[:, k], copy=True) for k in (best, place))
+    return block
 
 
 @cache

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra import Events
+from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.compiling import kernel
 from thinstream.errors import InputError
 from thinstream.tracking import layout as at
-from thinstream.tracking.changes import Block, Cells, Change, Terms
+from thinstream.tracking.changes import Block, Cells, Change, Terms, check_events
 from thinstream.tracking.dense import renumber
 from thinstream.tracking.retained import Retained
 from thinstream.tracking.tracker import Tracker
@@ -28,8 +30,7 @@ class Window:
     def __init__(self, order: int, length: float, counts: bool, memory: int) -> None:
         self.order, self.length, self.counts, self.memory = order, length, counts, memory
         fields = [("key", "f8"), ("time", "f8"), ("value", "f8"), ("coords", "i8", (order,))]
-        self._rows = np.empty(0, fields)
-        self._start = self._end = 0
+        self._assign(np.empty(0, fields))
         self.wholes: dict[int, Block | Terms] = {}
         self.last = 0.0 if counts else -math.inf
         self.expired, self.expired_peak = 0, 0.0  # since the tracker was last built from the log
@@ -43,10 +44,23 @@ class Window:
         return 2 * self.log.nbytes + sum(map(_nbytes, self.wholes.values()))
 
     def add_events(self, tracker: Tracker, coords: Integers, values: Floats, times: Floats) -> None:
-        """Add checked events. Empty `values` are ones, and empty `times` are ticks."""
+        """Empty `values` are ones, and empty `times` are ticks."""
+        now = tracker.now if tracker.now > -math.inf else 0.0
+        rows = self._end - self._start + len(coords)
+        if not self.wholes and 2 * rows * self._rows.itemsize + tracker.nbytes <= self.memory:
+            ends, clock = (self._start, self._end), (now, self.last, float(self.length))
+            last, peak, change = _slide(
+                *self._views, ends, clock, self.counts, coords, values, times
+            )
+            if (old := len(change[1]) - len(coords)) >= 0:
+                self._start, self._end, self.last = self._start + old, self._end + len(coords), last
+                self._follow(tracker, change, old, peak)
+                return
+        check_events(
+            Events(coords, *(part if len(part) else None for part in (values, times))), self.order
+        )
         steps = np.arange(1.0, len(coords) + 1)
-        if not len(times):
-            times = steps + (tracker.now if tracker.now > -math.inf else 0.0)
+        times = times if len(times) else steps + now
         keys = self.last + steps if self.counts else times
         self._add(tracker, self._new_rows(keys, times, values if len(values) else 1.0, coords))
 
@@ -112,22 +126,23 @@ class Window:
         old = self.log[: self._count_expired(self.last)].copy()
         self._start += len(old)
         self._insert(new)
-        self.expired += len(old)
-        self.expired_peak = max(self.expired_peak, float(np.abs(old["value"]).max(initial=0)))
-        exact = isinstance(tracker, Retained)
-        # Sums of floats do not cancel exactly, so the default rule starts over once a window.
-        if not (anew := exact and self.expired > max(len(self.log), 256)):
-            self._send(tracker, new, old)
-            anew = exact and len(old) > 0 and self.expired_peak > _CANCELLATION * tracker.norm()
+        peak = float(np.abs(old["value"]).max(initial=0))
+        self._follow(tracker, _columns(new, old), len(old), peak)
         for number in old["coords"][old["coords"][:, 0] < 0, 0].tolist() if self.wholes else ():
             del self.wholes[-number]
+
+    def _follow(self, tracker: Tracker, change: Any, expired: int, peak: float) -> None:
+        self.expired, self.expired_peak = self.expired + expired, max(self.expired_peak, peak)
+        exact = isinstance(tracker, Retained)
+        # Sums of floats do not cancel exactly, so the default rule starts over once a window.
+        if not (anew := exact and self.expired > max(self._end - self._start, 256)):
+            self._send(tracker, change)
+            anew = exact and expired > 0 and self.expired_peak > _CANCELLATION * tracker.norm()
         if anew:
             self.expired, self.expired_peak = 0, 0.0
-            self._send(tracker, self.log, old[:0], anew=True)
+            self._send(tracker, _columns(self.log, self.log[:0]), anew=True)
 
-    def _send(self, tracker: Tracker, new: Any, old: Any, anew: bool = False) -> None:
-        columns = [np.concatenate([new[name], old[name]]) for name in ("coords", "value", "time")]
-        columns[1][len(new) :] *= -1
+    def _send(self, tracker: Tracker, columns: Any, anew: bool = False) -> None:
         together: AbstractContextManager[None] = nullcontext()
         if isinstance(tracker, Retained) and (anew or self.wholes):
             together = tracker.together(anew)
@@ -158,6 +173,7 @@ class Window:
         self._rows = np.empty((len(log) + room) * 3 // 2, log.dtype)
         self._rows[: len(log)] = log
         self._start, self._end = 0, len(log)
+        self._views = [self._rows.view(kind).reshape(-1, 3 + self.order) for kind in ("f8", "i8")]
 
     def held(self, mode: int) -> Integers:
         ids = self.log["coords"]
@@ -213,6 +229,48 @@ class Window:
         ids = self.log["coords"]
         if sorted(-ids[ids < 0]) != sorted(self.wholes) or ids.max(initial=0) > at.MAX_ID:
             raise ValueError("its window's log has an invalid id")
+
+
+@kernel()
+def _slide(
+    floats: Array, integers: Array, ends: Any, clock: Any, counts: bool, coords: Array,
+    values: Array, times: Array,
+) -> tuple[float, float, Any]:  # fmt: skip
+    """The usual step: valid events in order, within the window, for which the log has room.
+
+    The first two arrays view the log's rows. Returns the last key, the largest value that has left,
+    and the `_columns` of the change; these are empty if the step is not the usual one.
+    """
+    (start, end), (now, last, length), (count, order) = ends, clock, coords.shape
+    usual = end + count <= len(floats) and order == floats.shape[1] - 3
+    for row in range(count * usual):
+        time = times[row] if len(times) else now + (row + 1)
+        key, value = clock[1] + (row + 1) if counts else time, values[row] if len(values) else 1.0
+        usual &= key >= last and math.isfinite(time) and abs(value) <= at.MAX_VALUE
+        floats[end + row, 0], floats[end + row, 1], floats[end + row, 2] = key, time, value
+        for mode in range(order):
+            integers[end + row, 3 + mode] = coords[row, mode]
+            usual &= 0 <= coords[row, mode] <= at.MAX_ID
+        last = key
+    old, peak = 0, 0.0
+    usual = usual and last - floats[end, 0] < length
+    while usual and last - floats[start + old, 0] >= length:
+        old, peak = old + 1, max(peak, abs(floats[start + old, 2]))
+    size = (count + old) * usual
+    cells, signed, dated = np.empty((size, order), np.int64), np.empty(size), np.empty(size)
+    for index in range(size):
+        row, sign = (end + index, 1) if index < count else (start + index - count, -1)
+        dated[index], signed[index] = floats[row, 1], sign * floats[row, 2]
+        for mode in range(order):
+            cells[index, mode] = integers[row, 3 + mode]
+    return last, peak, (cells, signed, dated)
+
+
+def _columns(new: NDArray[Any], old: NDArray[Any]) -> list[NDArray[Any]]:
+    """The coordinates, values and times that add the `new` rows and take back the `old`."""
+    columns = [np.concatenate([new[name], old[name]]) for name in ("coords", "value", "time")]
+    columns[1][len(new) :] *= -1
+    return columns
 
 
 def _nbytes(whole: Block | Terms) -> int:
