@@ -13,6 +13,11 @@ from typing import NamedTuple
 from benchmarks.harness import DATA, print_table, seconds
 
 COMMAND = [sys.executable, "-m", "thinstream"]
+FADING = {
+    "svd": "--modes src,dst",
+    "tucker": "--modes src,dst,when:hour",
+    "cp": "--modes src,dst --every 10min --max-slices 100",
+}
 BARE_READ = """
 import sys
 from pyarrow import csv
@@ -87,8 +92,8 @@ def speed_rows(data: Path, folder: Path, repeats: int) -> Iterator[list[object]]
         ]
 
 
-def memory_rows(folder: Path, rows: int) -> Iterator[list[object]]:
-    line = "svd --modes src,dst --time when --weight bytes --half-life 1h"
+def memory_rows(folder: Path, rows: int, model: str) -> Iterator[list[object]]:
+    line = f"{model} {FADING[model]} --time when --weight bytes --half-life 1h"
     ours, first = [*COMMAND, *line.split(), "-o", folder / "model.thin"], None
     cost([*ours, drifting(folder, 300_000)])  # compiles
     for count in (rows, 10 * rows):
@@ -96,13 +101,19 @@ def memory_rows(folder: Path, rows: int) -> Iterator[list[object]]:
         first = first or used
         ratio = f"{used.megabytes / first.megabytes:.2f}"
         rates = f"{count / used.wall:,.0f} ({count / used.cpu:,.0f})"
-        yield [f"{count:,}", f"{used.megabytes:.0f}", ratio, rates]
+        yield [model, f"{count:,}", f"{used.megabytes:.0f}", ratio, rates]
 
 
 def demo_rows(folder: Path, repeats: int) -> Iterator[list[object]]:
     cache = {"NUMBA_CACHE_DIR": str(folder / "kernels")}
     yield ["first, compiling", f"{cost([*COMMAND, 'demo'], **cache).wall:.1f}"]
     yield ["later", f"{seconds(lambda: cost([*COMMAND, 'demo'], **cache), repeats):.2f}"]
+
+
+def help_rows(repeats: int) -> Iterator[list[object]]:
+    lines = [*COMMAND, "--help"], [sys.executable, "-c", "import numpy"]
+    us, them = (min(cost(line).wall for _ in range(repeats)) for line in lines)
+    yield [f"{us:.3f}", f"{them:.3f}", f"{us / them:.2f}"]
 
 
 def label_rows(repeats: int) -> Iterator[list[object]]:
@@ -133,12 +144,13 @@ def label_rows(repeats: int) -> Iterator[list[object]]:
 
 
 def main(argv: list[str]) -> None:
-    parts = ["speed", "memory", "demo", "labels"]
+    parts = ["speed", "memory", "demo", "help", "labels"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the shorter stream")
+    parser.add_argument("--models", choices=FADING, nargs="+", default=list(FADING))
     parser.add_argument("--folder", type=Path, help="keep the files here, and reuse them")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as name:
@@ -147,10 +159,20 @@ def main(argv: list[str]) -> None:
             header = ["command", "seconds (CPU)", "bare read (CPU)", "ratio (CPU)", "peak MB"]
             print_table(header, speed_rows(args.data, folder, args.repeats))
         if "memory" in args.only:
-            header = ["rows, labels ever changing", "peak MB", "ratio", "rows a second (CPU)"]
-            print_table(header, memory_rows(folder, args.rows))
+            header = [
+                "model",
+                "rows, labels ever changing",
+                "peak MB",
+                "ratio",
+                "rows a second (CPU)",
+            ]
+            print_table(
+                header, (row for m in args.models for row in memory_rows(folder, args.rows, m))
+            )
         if "demo" in args.only:
             print_table(["demo", "seconds"], demo_rows(folder, args.repeats))
+        if "help" in args.only:
+            print_table(["--help, seconds", "import numpy", "ratio"], help_rows(args.repeats))
         if "labels" in args.only:
             header = ["labels", "million rows a second", "a dict of each batch's labels", "ratio"]
             print_table(header, label_rows(args.repeats))

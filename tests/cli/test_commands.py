@@ -42,6 +42,31 @@ def process(line, code="", **options):
     return subprocess.run(command, capture_output=True, check=True, text=True, **options)
 
 
+def test_a_flow_log_needs_no_columns_named(output):
+    Path("conn.log").write_text("#fields\tts\tid.orig_h\tid.resp_h\n0\ta\tb\n3600\ta\tb\n")
+    assert output("svd conn.log --half-life 1h --json")["singular_values"] == pytest.approx([1.5])
+
+
+@pytest.mark.parametrize("option", ["--bad-rows skip", "--scores -", "-o -"])
+def test_a_word_that_is_not_meant_as_a_file_is_refused(capsys, option):
+    assert run(f"{SVD} {option}".split()) == 1
+    assert "the name of a file" in capsys.readouterr().err and os.listdir() == ["trips.csv"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        ("a b,x,1,1\na\xa0b,x,2,1\n", "'a\\xa0b', with a no-break space, and 'a b' are two"),
+        ("a,x,1,1\n" * 99 + "a,x,9e8,1\n" * 99 + "a,x,2,1\n" * 200, "rows of 2 count for next to"),
+    ],
+    ids=["spaces", "clock"],
+)
+def test_what_may_be_a_mistake_in_the_data_gets_a_warning(capsys, rows, warning):
+    Path("trips.csv").write_text(f"src,dst,when,n\n{rows}", encoding="utf-8")
+    assert run(f"{SVD} --time when --half-life 9".split()) == 0
+    assert warning in capsys.readouterr().err
+
+
 def test_svd_matches_a_dense_one(output, rng):
     coords, weights = rng.zipf(1.5, (5000, 2)) % 40, rng.integers(-2, 9, 5000)
     np.savetxt("edges.txt", np.column_stack([coords, weights]), "%d")

@@ -1,6 +1,5 @@
 """--resume takes each row once, whatever became of the files, and gives the unbroken result."""
 
-import errno
 import gzip
 import json
 import os
@@ -170,6 +169,19 @@ def test_a_bad_row_keeps_the_rows_before_it(summary, failure, rows, command):
     assert summary(f"{command} a.csv -o m.thin --resume")["rows"] == 1000
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_cp_goes_on_from_its_partial_file(summary, failure, rows, rng, shuffled):
+    lines = [*rng.permutation(rows)] if shuffled else rows
+    Path("a.csv").write_text(HEADER + "".join([*lines[:555], "?\n", *lines[555:]]))
+    line = f"{COMMANDS[2]} a.csv -o m.thin"
+    assert "m.thin.partial has the" in failure(line)
+    Path("m.thin.partial").rename("m.thin")
+    resumed = summary(f"{line} --resume --bad-rows bad.csv")
+    whole = summary(f"{line} --bad-rows bad.csv")
+    for key in ("rows", "bad_rows", "slices", "weights", "relative_error"):
+        assert resumed[key] == pytest.approx(whole[key], rel=1e-9)
+
+
 def test_a_bad_row_in_an_unsorted_file_closes_no_slice_too_soon(summary, failure, rows):
     Path("a.csv").write_text(HEADER + "".join([*rows[:200], *rows[700:], "?\n", *rows[200:700]]))
     line = f"{COMMANDS[2]} a.csv -o m.thin --resume"
@@ -184,16 +196,18 @@ def test_a_second_writer_is_refused(failure):
     assert sorted(os.listdir()) == ["a.csv", "b.csv"]
 
 
-def test_a_full_disk_leaves_the_checkpoint_whole(summary, failure, monkeypatch):
+def test_a_write_that_fails_leaves_the_checkpoint_whole(summary, capsys):
+    resource = pytest.importorskip("resource")
     summary(f"{SVD} a.csv")
     before = {path: path.read_bytes() for path in Path().iterdir()}
-
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(os, "fsync", full)
-    message = failure(f"{SVD} b.csv --resume --checkpoint-every 1e-9")
-    assert "warning: no checkpoint" in message and "error: m.thin: No space left" in message
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[Path("m.thin")]) // 2, limits[1]))
+    try:
+        assert run(f"{SVD} b.csv --resume --checkpoint-every 1e-9".split()) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    message = capsys.readouterr().err
+    assert "warning: no checkpoint" in message and "error: m.thin: File too large" in message
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

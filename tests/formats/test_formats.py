@@ -259,7 +259,9 @@ def test_matrix_market_reads_as_scipy_reads_it(read, rng, symmetry, form):
     [
         ("sptensor\n2\n2 3\n2\n1 3 1.5\n2 1 2\n", [[0, 0, 1.5], [2, 0, 0]]),
         ("tensor\n2\n2 3\n1\n2\n3\n4\n5\n0\n", [[1, 3, 5], [2, 4, 0]]),
-        ("matrix\n2\n2 3\n1 2 3\n4 5 6\n", [[1, 2, 3], [4, 5, 6]]),
+        ("matrix\n2\n2 3 \n1 2 3\n4 5 6\n", [[1, 2, 3], [4, 5, 6]]),
+        ("matrix\n2\n2 3\n1\n2\n3\n4\n5\n6\n", [[1, 2, 3], [4, 5, 6]]),  # as pyttb writes it
+        ("matrix\n2 \n2 3 \n1\n2\n3\n4\n5\n6\n", [[1, 3, 5], [2, 4, 6]]),  # as MATLAB does
         (
             "ktensor\n2\n2 3\n1\n2\nmatrix\n2\n2 1\n1\n2\nmatrix\n2\n3 1\n1\n0\n3\n",
             [[2, 0, 6], [4, 0, 12]],

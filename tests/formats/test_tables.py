@@ -140,6 +140,7 @@ def test_the_decimal_mark_can_be_given(read, decimal, value):
         (gzip.compress(CLEAN.encode())[:-12], "damaged or truncated"),
         (b"PK\x03\x04", "damaged or truncated"),
         ("," * 20_000 + "src,dst,n\n", "more than 16,384 columns"),
+        pytest.param("x|" * 20_000 + "src|dst|n\n", "more than 16,384 columns", id="bars"),
     ],
 )
 def test_a_fault_is_named(read, content, message):

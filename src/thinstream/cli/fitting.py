@@ -154,6 +154,9 @@ def _finish(stream: Stream, running: Running) -> None:
 
 def _report(stream: Stream, running: Running, rows: int, seconds: float) -> None:
     summary, output, bad = summarise(stream, running.top), running.output, stream.ledger.bad_rows
+    for label in filter(None, (labels.lookalike() for labels in stream._sets)):
+        twin = label.replace("\xa0", " ")
+        warn(f"warning: {label!r}, with a no-break space, and {twin!r} are two labels")
     if running.as_json:
         run: dict[str, Any] = {
             "new_rows": rows,

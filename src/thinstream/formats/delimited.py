@@ -50,11 +50,12 @@ class Dialect:
         """The records that are empty, comments or the header again."""
         layout = records.layout
         filler = b' \t"\n' + layout.separator.encode()
-        found = {
+        found = set(records.starting_with([b"\n"]))
+        found.update(
             record
-            for record in records.starting_with([filler] * 3)
+            for record in records.starting_with([filler.replace(b"\n", b""), filler, filler])
             if is_empty(records.text(record), layout.separator)
-        }
+        )
         if layout.commented:
             found.update(records.starting_with([b"#%", b"#% \n"]))
         if layout.header is not None:

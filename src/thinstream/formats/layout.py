@@ -54,8 +54,7 @@ def find_layout(
         for i, line in filled.items()
         if not _COMMENT.match(line) and not re.fullmatch(r'"?sep=.?"?', line)
     }
-    if any(line.count(s) > MOST_COLUMNS for line in rows.values() for s in ",;\t"):
-        raise InputError(f"{name} has more than {MOST_COLUMNS:,} columns")
+    limit_columns(name, max((line.count(s) for line in rows.values() for s in ",;\t"), default=0))
     by_position = options.header is False or (
         options.header is None
         and all(column.strip().isdecimal() for column in wanted)
@@ -75,9 +74,15 @@ def find_layout(
         skip, header = at + 1, lines[at]
         first = next((line for i, line in rows.items() if i > at), header)
         width = max(_width(names, cells(first, separator)), max(positions.values()) + 1)
+    limit_columns(name, width)
     commented = any(_COMMENT.match(line) for line in lines[:skip])
     padded = separator != BLANKS and f"{separator} " in _QUOTED.sub("", first)
     return Layout(separator, skip, width, positions, header, names, commented, padded)
+
+
+def limit_columns(name: str, count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise InputError(f"{name} has more than {MOST_COLUMNS:,} columns")
 
 
 def _header(
@@ -155,6 +160,7 @@ def _only_decimal_commas(rows: dict[int, str]) -> bool:
 
 
 def numbered(name: str, wanted: Sequence[str], width: int) -> dict[str, int]:
+    limit_columns(name, width)
     numbers = [str(position + 1) for position in range(width)]
     for column in wanted:
         if column.strip() not in numbers:

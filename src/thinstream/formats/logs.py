@@ -11,7 +11,7 @@ from thinstream.errors import InputError
 from thinstream.formats.buffers import looked_up, relabelled, text_array, text_bytes
 from thinstream.formats.chunks import Chunk
 from thinstream.formats.delimited import Dialect, Records
-from thinstream.formats.layout import Layout, find_layout
+from thinstream.formats.layout import Layout, find_layout, limit_columns
 from thinstream.formats.schema import find_columns, name_key
 
 _PROTOCOL = "\0protocol"  # no column has this name
@@ -80,6 +80,7 @@ class Zeek(Dialect):
                 names = value.rstrip(separator).split(separator)
                 wanted = self.schema.columns
                 positions = dict(zip(wanted, find_columns(wanted, names, self.name), strict=True))
+                limit_columns(self.name, len(names))
                 return Layout(separator, at + 1, value.count(separator) + 1, positions)
         if any(line.strip() and not line.startswith("#") for line in lines):
             raise InputError(f"{self.name} has no #fields line, which a Zeek log begins with")

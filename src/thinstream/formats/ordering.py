@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from thinstream.formats.buffers import to_arrow, to_numpy
+from thinstream.formats.outputs import naming
 from thinstream.formats.rows import Rows
 
 RUN_ROWS = 1 << 19
@@ -45,11 +46,15 @@ class Sorter:
             self._write()
 
     def _write(self) -> None:
-        run, self._held, self._held_rows = Rows.join(self._held), [], 0
+        """If the disk is full, the rows are still held."""
+        run, pieces = Rows.join(self._held), []
         table, self._dated = _sorted(_decoded(run.table)), self._dated or run.dated
-        for batch in table.to_batches(max(self._run_rows // _PIECES_A_RUN, 1)):
-            offset, length = self._spill.tell(), self._spill.write(batch.serialize())
-            self._pieces.append(_Piece(batch["slice"][0].as_py(), offset, length, table.schema))
+        with naming(f"{tempfile.gettempdir()} (TMPDIR, where rows are sorted)"):
+            for batch in table.to_batches(max(self._run_rows // _PIECES_A_RUN, 1)):
+                offset, length = self._spill.tell(), self._spill.write(batch.serialize())
+                pieces.append(_Piece(batch["slice"][0].as_py(), offset, length, table.schema))
+            self._spill.flush()
+        self._pieces, self._held, self._held_rows = self._pieces + pieces, [], 0
 
     def __iter__(self) -> Iterator[Rows]:
         """Once, in parts that may end within a slice."""

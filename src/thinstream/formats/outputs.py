@@ -3,7 +3,8 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 from thinstream.errors import InputError
@@ -34,21 +35,30 @@ class BadRowsFile:
             self._writer.writerow(BadRow._fields)
 
     def write(self, row: BadRow) -> None:
-        self._writer.writerow(map(never_a_formula, row))
+        with naming(self.path):
+            self._writer.writerow(map(never_a_formula, row))
 
     def length(self) -> int:
         """Flush, and count the bytes."""
-        try:
+        with naming(self.path):
             self._file.flush()
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(self.path)) from None
         return os.fstat(self._file.fileno()).st_size
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._file.close()
+        with naming(self.path):
+            self._file.close()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that fails does not say to which file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
 def refuse_overwriting(output: Path, others: Sequence[Path]) -> None:

@@ -103,18 +103,21 @@ def _first_chunk(path: str, columns: tuple[str, ...], options: ReadOptions) -> C
 
 def usual_modes(path: str, options: ReadOptions) -> tuple[str, ...]:
     """A flow log's two addresses, an edge list's two ends, or a tensor's indices."""
-    known = ""
+    known, without_rows = "", []
     if path != STANDARD_INPUT:
         os.stat(path)
     for modes in [*_FLOW_TIMES, ("1", "2")] if can_be_read_twice(path) else ():
         try:
             if chunk := _first_chunk(path, modes, options):
                 return tuple(map(str, range(1, int(chunk.weight)))) if chunk.weight else modes
+            without_rows.append(modes)
         except InputError as error:
             match = re.search(r"(?:its columns are|its first row:) (.*)", str(error))
             if match is None:
                 raise
             known = known or f"; the columns of {path} are {match[1]}"
+    if known and without_rows:  # a header that has only these
+        return without_rows[0]
     if not known and can_be_read_twice(path):
         raise InputError(f"there are no rows in {path}, so give --modes, the columns of labels")
     raise InputError(f"give --modes, the columns of labels{known}")

@@ -11,6 +11,8 @@ import stat
 import sys
 import tempfile
 import time
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -53,6 +55,7 @@ class Input:
         self.pipe = not can_be_read_twice(path)
         self.follow, self.stop = follow and not self.pipe, stop or Event()
         self.truncated = False
+        self.vetted = self.pipe  # its expanded size is known to be in bounds, or cannot be known
         self.block_bytes, self._piped = BLOCK_BYTES, 0
 
     def position(self) -> int:
@@ -218,9 +221,25 @@ def _expanded(name: str, opener: Callable[[], Any], given: Input, limited: bool 
         while block := stream.read(given.block_bytes):
             size += len(block)
             _limit_expansion(name, size * limited, given.status.st_size or given.position())
+            if limited and not given.vetted and _expands_fast(block, size, given):
+                _vet(given)
             yield block
             if not given.pipe:
                 given.check()
+
+
+def _expands_fast(block: bytes, size: int, given: Input) -> bool:
+    if size == len(block):  # the decoder has read too far ahead for its position to tell
+        return len(zlib.compress(block[: 1 << 17])) * MOST_EXPANSION < min(size, 1 << 17)
+    return size > MOST_EXPANSION * given.position()
+
+
+def _vet(given: Input) -> None:
+    """Expand it all now, since to parse rows up to the limit would take a hundred times as long."""
+    again = Input(given.path, stop=given.stop)
+    given.vetted = again.vetted = True
+    for source in filter(None, sources(again)):
+        deque(source.blocks, maxlen=0)
 
 
 def _limit_expansion(name: str, size: int, stored: int) -> None:

@@ -149,6 +149,17 @@ class Tensor(Dialect):
 class Toolbox(Tensor):
     """What Tensor Toolbox, pyttb and GenTen export: a keyword, the order, the sizes, the data."""
 
+    def layout(self, lines: Sequence[str]) -> Layout | None:
+        """Of a `matrix` with a value a line, MATLAB writes the columns and pyttb the rows.
+
+        Nothing else tells them apart but the space with which MATLAB ends the line of sizes.
+        """
+        layout = super().layout(lines)
+        if layout and self.kind == "matrix" and lines[layout.skip - 1].endswith(" "):
+            by_column = all(len(line.split()) <= 1 for line in lines[layout.skip :])
+            self.kind = "tensor" if by_column else "matrix"
+        return layout
+
     def header(self, rows: list[tuple[int, list[str]]]) -> int:
         (keyword, *more), (order,), sizes = (words for _, words in rows[:3])
         kinds = {"sptensor": "sparse", "facmatrix": "matrix"}

@@ -136,6 +136,12 @@ class Labels:
                     continue
         return labels
 
+    def lookalike(self) -> str | None:
+        """A label that differs from another one only by no-break spaces."""
+        odd = self._all().filter(pc.match_substring(self._all(), "\xa0"))
+        twins = self.entries([pc.replace_substring(odd, "\xa0", " ")], add=False) >= 0
+        return odd[int(twins.argmax())].as_py() if twins.any() else None
+
     def _all(self) -> pa.Array:
         return text_from_parts(self._ends[: self._count + 1], self._text)
 

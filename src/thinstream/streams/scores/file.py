@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.compiling import kernel
+from thinstream.formats.outputs import naming
 
 _HEADER = b"row,score\n"
 _BLOCK = 1 << 18  # rows
@@ -57,11 +58,9 @@ class ScoresFile:
             self._done += len(part)
 
     def _put(self, text: memoryview) -> None:
-        try:
+        with naming(self._path):
             while len(text):
                 text = text[self._file.write(text) :]
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(self._path)) from None
 
     def close(self) -> None:
         self._file.close()
