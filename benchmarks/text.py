@@ -2,12 +2,16 @@
 
 "docstrings" are the paragraphs of the documentation strings of Python's standard library, NumPy
 and SciPy. "wikipedia" is the 250 articles in gensim's test data, in passages of 100 words. Both
-sides get the same TF-IDF batches, already in the sparse layout that each wants.
+sides get the same TF-IDF batches, already in the sparse layout that each wants. Times are CPU
+seconds on one thread. gensim has no build for Python 3.14, so it runs in an environment of its own.
 """
 
 import argparse
+import json
 import re
+import subprocess
 import sysconfig
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +19,7 @@ from typing import Any
 
 import numpy as np
 import scipy
-from gensim.models import LsiModel
-from gensim.test.utils import datapath
-from gensim.utils import FakeDict
+from scipy import sparse
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from benchmarks.harness import print_table
@@ -26,9 +28,14 @@ from thinstream.sklearn import StreamingTruncatedSVD
 PEERS = {"default": {}, "quickest": {"power_iters": 0, "extra_samples": 10}}
 
 
-def documents(corpus: str) -> list[str]:
+def gensim(python: str, *arguments: object) -> Any:
+    script = Path(__file__).with_name("text_gensim.py")
+    return json.loads(subprocess.check_output([python, "-P", script, json.dumps(arguments)]))
+
+
+def documents(corpus: str, python: str) -> list[str]:
     if corpus == "wikipedia":
-        words = Path(datapath("head500.noblanks.cor")).read_text("utf-8").split()
+        words = Path(gensim(python)).read_text("utf-8").split()
         return [" ".join(words[start : start + 100]) for start in range(0, len(words), 100)]
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     for package in (np, scipy):
@@ -38,15 +45,16 @@ def documents(corpus: str) -> list[str]:
     return list(dict.fromkeys(part for part in paragraphs if len(part.split()) >= 15))
 
 
-def error(rows: Any, components: Any) -> float:
-    return float(np.sqrt(1 - np.sum((rows @ components.T) ** 2) / np.sum(rows.data**2)))
+def error(rows: Any, captured: float) -> str:
+    return f"{np.sqrt(1 - captured / np.sum(rows.data**2)):.5f}"
 
 
-def lines(options: argparse.Namespace) -> Iterator[list[object]]:
-    clock = time.process_time if options.cpu_time else time.perf_counter
+def lines(options: argparse.Namespace, path: str) -> Iterator[list[object]]:
+    clock = time.process_time
     for corpus in options.corpora:
         vectoriser = TfidfVectorizer(token_pattern="[a-z]{3,}", stop_words="english", min_df=2)
-        rows = vectoriser.fit_transform(documents(corpus))
+        rows = vectoriser.fit_transform(documents(corpus, options.python))
+        sparse.save_npz(path, rows)
         StreamingTruncatedSVD(2).fit(rows[:50])  # loads the compiled code
         for rank in options.ranks:
             for size in options.batches:
@@ -56,14 +64,10 @@ def lines(options: argparse.Namespace) -> Iterator[list[object]]:
                     components = ours.partial_fit(batch).components_
                 elapsed = clock() - start
                 line = [f"{corpus}, {rows.shape[0]:,} x {rows.shape[1]:,}", rank, f"{size:,}"]
-                line += [f"{elapsed:.2f} s, {error(rows, components):.5f}"]
+                line += [f"{elapsed:.2f} s, {error(rows, np.sum((rows @ components.T) ** 2))}"]
                 for settings in PEERS.values():
-                    peer = LsiModel(None, rank, FakeDict(rows.shape[1]), **settings)
-                    start = clock()
-                    for batch in batches:
-                        peer.add_documents(batch.T)
-                    ratio = (clock() - start) / elapsed
-                    line += [f"{ratio:.1f}x as long, {error(rows, peer.projection.u.T):.5f}"]
+                    took, captured = gensim(options.python, path, rank, size, settings)
+                    line += [f"{took / elapsed:.1f}x as long, {error(rows, captured)}"]
                 yield line
 
 
@@ -73,6 +77,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--corpora", nargs="+", choices=corpora, default=corpora)
     parser.add_argument("--ranks", type=int, nargs="+", default=[20, 200])
     parser.add_argument("--batches", type=int, nargs="+", default=[2_000, 20_000])
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is shared")
+    parser.add_argument("--python", required=True, help="an interpreter that has gensim")
     header = ["corpus", "rank", "batch", "time, error", *(f"gensim, {name}" for name in PEERS)]
-    print_table(header, lines(parser.parse_args(argv)))
+    with tempfile.TemporaryDirectory() as folder:
+        print_table(header, lines(parser.parse_args(argv), f"{folder}/rows.npz"))

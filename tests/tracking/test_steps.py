@@ -67,10 +67,9 @@ def test_contractions(rng, shape, three_threads, device):
     for mode, size in enumerate(shape):
         others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
-        first = 2 * (len(shape) > 2)
-        np.testing.assert_allclose(
-            to_host(cells.contract(mode, first, size, others)), expected[first:], atol=1e-11
-        )
+        for band in [(0, size), (2, size), (0, 3)][: 1 if len(shape) == 2 else 3]:
+            found = to_host(cells.contract(mode, *band, others))
+            np.testing.assert_allclose(found, expected[slice(*band)], atol=1e-11)
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
         np.testing.assert_allclose(to_host(cells.sums(mode, size, cells.values)), sums, atol=1e-11)
 

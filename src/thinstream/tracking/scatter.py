@@ -7,7 +7,8 @@ import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
-from thinstream.algebra.lanes import WIDTH, add_scaled, load, padded_zeros, spread, store
+from thinstream.algebra.lanes import WIDTH, add_scaled, load, padded, padded_zeros, spread, store
+from thinstream.algebra.products import mode_dot, unfold
 from thinstream.compiling import kernel
 
 _FEWEST_SHARED = 1 << 20  # multiplications a thread
@@ -84,6 +85,7 @@ class SparseCells:
 
     def __init__(self, places: Integers, values: Floats) -> None:
         self.places, self.values = places, values
+        self._fibres: dict[int, Integers] = {}  # the unfolding along a mode, transposed
 
     def sums(self, mode: int, size: int, weights: Floats) -> Floats:
         """The total weight of the cells in each slice along `mode`."""
@@ -93,36 +95,72 @@ class SparseCells:
 
     def contract(self, mode: int, first: int, end: int, bases: dict[int, Floats]) -> Floats:
         """Rows `first` to `end` of the unfolding, with each other mode projected on its basis."""
-        places, values = self.places, self.values
+        if len(bases) == 1:
+            return _matrix_product(self.places, self.values, mode, end, bases[1 - mode])
         columns = math.prod(basis.shape[1] for basis in bases.values())
-        if len(bases) == 1:  # a cell is quick, so each thread sums its own, and the sums are added
-
-            def part(span: slice) -> Floats:
-                out = padded_zeros(end, columns)
-                scatter_matrix(out, places[span], values[span], mode, bases[1 - mode])
-                return out
-
-            fewest = max(_FEWEST_SHARED // columns, end // 2)
-            out, *others = threads.each(part, threads.spans(len(values), fewest))
-            if others:
-                bands = threads.spans(end, _FEWEST_SHARED // columns)
-                threads.each(lambda at: [np.add(out[at], o[at], out[at]) for o in others], bands)
-            return out
+        longest = max(bases, key=lambda axis: len(bases[axis]))
+        sizes = {k: len(bases[k]) if k != mode else end for k in range(len(bases) + 1)}
+        between = math.prod(sizes.values()) // max(sizes[longest], 1)
+        between *= padded(bases[longest].shape[1])
+        cheap = between < min(len(self.values) * columns / 8, max(8 * len(self.values), 1 << 22))
+        if cheap and not first and self.places[:, mode].max(initial=0) < end:
+            return self._through_dense(mode, longest, sizes, bases)
         out, (layout, rows) = padded_zeros(end - first, columns + WIDTH - 1), flatten(bases)
-        parts = len(threads.spans(len(values) * columns, 4 * _FEWEST_SHARED))
+        parts = len(threads.spans(len(self.values) * columns, 4 * _FEWEST_SHARED))
 
         def fill(part: int) -> None:
             scratch, share = padded_zeros(2, columns + WIDTH), (first, part, parts)
-            scatter_tensor(out, scratch, share, places, values, mode, layout, rows)
+            scatter_tensor(out, scratch, share, self.places, self.values, mode, layout, rows)
 
         threads.each(fill, range(parts))
         return out[:, :columns]
+
+    def _through_dense(
+        self, mode: int, longest: int, sizes: dict[int, int], bases: dict[int, Floats]
+    ) -> Floats:
+        """`contract`, where projecting the `longest` mode leaves a small dense tensor."""
+        rest = {axis: size for axis, size in sizes.items() if axis != longest}
+        if longest not in self._fibres:
+            pairs = self._fibres[longest] = np.zeros((len(self.values), 2), np.int32)
+            pairs[:, 1], fibres = self.places[:, longest], pairs[:, 0]
+            for axis, size in rest.items():
+                fibres *= size
+                fibres += self.places[:, axis]
+        width = bases[longest].shape[1]
+        basis = padded_zeros(sizes[longest], width)
+        basis[:, :width] = bases[longest]
+        count = math.prod(rest.values())
+        tensor = _matrix_product(self._fibres[longest], self.values, 0, count, basis)
+        tensor = tensor.reshape(*rest.values(), -1)
+        for place, axis in sorted(enumerate(rest), key=lambda pair: -sizes[pair[1]]):
+            tensor = tensor if axis == mode else mode_dot(tensor, bases[axis].T, place)
+        return unfold(np.moveaxis(tensor[..., :width], -1, longest), mode)
+
+
+def _matrix_product(
+    places: Integers, values: Floats, mode: int, size: int, basis: Floats
+) -> Floats:
+    """A cell is quick, so each thread sums its own, and the sums are added."""
+    columns = basis.shape[1]
+
+    def part(span: slice) -> Floats:
+        out = padded_zeros(size, columns)
+        scatter_matrix(out, places[span], values[span], mode, basis)
+        return out
+
+    fewest = max(_FEWEST_SHARED // columns, size // 2)
+    out, *others = threads.each(part, threads.spans(len(values), fewest))
+    if others:
+        bands = threads.spans(size, _FEWEST_SHARED // columns)
+        threads.each(lambda at: [np.add(out[at], other[at], out[at]) for other in others], bands)
+    return out
 
 
 def flatten(bases: dict[int, Array]) -> tuple[Integers, Array]:
     """A table with a row for each basis, and the bases end to end, their rows padded with zeros."""
     counts, columns = np.transpose([basis.shape for basis in bases.values()])
-    sizes = counts * (strides := -(-columns // WIDTH) * WIDTH)
+    strides = list(map(padded, columns))
+    sizes = counts * strides
     layout = np.column_stack([list(bases), np.cumsum(sizes) - sizes, strides, columns])
     rows = padded_zeros(1, int(sizes.sum()))
     for (_, start, stride, width), basis in zip(layout, bases.values(), strict=True):
