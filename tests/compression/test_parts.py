@@ -51,27 +51,32 @@ def test_fixed_transforms(size):
 
 @pytest.mark.parametrize("gain", [8.0, 1e6])
 def test_learned_vectors_are_reflections_one_after_another(gain, rng):
-    vectors = np.linalg.qr(rng.standard_normal((30, 12)))[0].T
-    learned = np.zeros((12, 30), np.int64)
-    assert quantise_vectors(vectors.copy(), np.full(12, gain), learned) == 12
-    expected = np.eye(30)
+    vectors = np.linalg.qr(rng.standard_normal((50, 40)))[0].T
+    learned = np.zeros((40, 50), np.int64)
+    assert quantise_vectors(vectors.copy(), np.full(40, gain), learned) == 40
+    expected = np.eye(50)
     for j, row in enumerate(learned):
-        normal = row / np.linalg.norm(row) + np.eye(30)[j] * (-1 if row[j] < 0 else 1)
+        normal = row / np.linalg.norm(row) + np.eye(50)[j] * (-1 if row[j] < 0 else 1)
         expected -= 2 * np.outer(normal, normal @ expected) / (normal @ normal)
     matrix = Factor(Fixed.IDENTITY, learned).matrix()
     np.testing.assert_allclose(matrix, expected, atol=1e-14)
-    np.testing.assert_allclose(np.abs(matrix[:12] @ vectors.T), np.eye(12), atol=3 / gain)
+    np.testing.assert_allclose(np.abs(matrix[:40] @ vectors.T), np.eye(40), atol=4 / gain)
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("f4", SINGLE_NOISE), ("f8", DOUBLE_NOISE)])
 @pytest.mark.parametrize("fixed", [Fixed.COSINE, Fixed.MEYER])
 @pytest.mark.parametrize("shape", [(512, 512), (8, 12, 60, 64)])
-def test_arithmetic_stays_well_inside_its_margin(dtype, bound, fixed, shape, rng):
-    matrices = [Factor(fixed, np.triu(rng.integers(1, 99, (n // 2, n)))).matrix() for n in shape]
-    for tensor in (np.ones(shape, dtype), waves(shape, noise=0.1).astype(dtype)):
+def test_arithmetic_stays_inside_its_margin(dtype, bound, fixed, shape, rng):
+    learned = [Factor(fixed, np.triu(rng.integers(1, 99, (n // 2, n)))).matrix() for n in shape]
+    cases = [(waves(shape, noise=0.1), learned, bound / 5)]
+    for value in rng.uniform(1, 2, 6):  # the worst case
+        cases.append((np.full(shape, value), [fixed_matrix(fixed, n) for n in shape], bound))
+    for values, matrices, limit in cases:
+        tensor = values.astype(dtype)
         there = passes.multiply(tensor, [passes.like(tensor, m) for m in matrices])
         back = passes.multiply(there, [passes.like(tensor, m.T) for m in matrices])
-        assert np.linalg.norm(back - tensor) < bound / 2 * np.linalg.norm(tensor)
+        assert np.linalg.norm(back - tensor) < limit * np.linalg.norm(tensor)
+        assert abs(passes.sum_squares(there) / passes.sum_squares(tensor) - 1) < 3 * limit
 
 
 @pytest.mark.parametrize("mode", range(3))
@@ -125,6 +130,17 @@ def test_moments_of_joined_parts(pivot, rng, monkeypatch):
     found = measure(values[:300], pivot).join(measure(values[300:], pivot))
     expected = [f(values) for f in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
     assert found == pytest.approx((np.isfinite(values).sum(), *expected), rel=1e-7)
+
+
+def test_running_moments_equal_joined_ones(rng):
+    rows = 5 + rng.standard_normal((9, 20))
+    rows[4] = rows[6, :3] = np.nan
+    expected, out = [measure(rows[0], 5.0)], np.empty((8, 20), np.float32)
+    for row in rows[1:]:
+        expected.append(expected[-1].join(measure(row, 5.0)))
+    np.testing.assert_allclose(moments.running(expected[0], rows[1:], 5.0, out), expected[1:])
+    np.testing.assert_array_equal(out, (rows[1:] - 5).astype(np.float32))
+    assert not moments.running(expected[0], rows[1:], 1e6, out)
 
 
 def test_infill_is_smooth_and_keeps_variables_apart():

@@ -205,7 +205,7 @@ def test_a_refused_snapshot_changes_nothing():
             with pytest.raises(InputError, match=cause):
                 encoder.append(values)
         encoder.append(snapshot + 1)
-        encoder.undo()
+        encoder.truncate(len(encoder) - 1)
         encoder.append(snapshot)
     assert encoder.finish() == encoder.finish() == encode(field, 1e-3)
     encoder.truncate(2)

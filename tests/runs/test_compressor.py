@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import thinstream as ts
 from thinstream.compression import SegmentEncoder
+from thinstream.errors import InputError
 from thinstream.runs import exact
 
 
@@ -148,9 +150,9 @@ def test_array_api_snapshots(path, waves, error):
 
 def test_snapshots_reach_the_codec_on_their_device(path, waves, monkeypatch):
     xp = pytest.importorskip("array_api_strict")
-    device, seen, append = xp.Device("device1"), [], SegmentEncoder.append
+    device, seen, append = xp.Device("device1"), [], SegmentEncoder.extend
     monkeypatch.setattr(
-        SegmentEncoder, "append", lambda e, x: (seen.append(x.device), append(e, x))
+        SegmentEncoder, "extend", lambda e, x: (seen.append(x.device), append(e, x))
     )
     written(path, [{"u": xp.asarray(u, device=device)} for u in waves(3)], tol=0.1, variable_axis=0)
     assert seen == [device] * 36
@@ -196,6 +198,33 @@ def test_a_refused_snapshot_changes_nothing(snapshot, time, message, path):
     run = ts.open(path)
     assert run.times.tolist() == [0, 2]
     assert run["a"][...].tolist() == [GOOD["a"].tolist()] * 2
+
+
+@pytest.mark.parametrize("memory", [60_000, None])
+def test_small_snapshots_that_wait_behave_as_others_do(memory, path, waves, error):
+    field = waves(700, (3, 4))
+    field[100:140], field[200, 0] = 0, np.nan
+    field[500:] += 1e9
+    with ts.Compressor(path, 1e-3, memory=memory) as out:
+        for step, snapshot in enumerate(field):
+            if step % 90 == 50:
+                with pytest.raises(InputError, match=f"u in snapshot {step} holds an infinity"):
+                    out.append({"v": snapshot, "u": snapshot + np.inf}, time=-1.0)
+                out.append({"v": snapshot, "u": snapshot + 1e30}, time=-1.0)
+                out.truncate(step)
+            out.append({"v": snapshot, "u": -snapshot}, time=step / 2)
+            assert len(out) == step + 1
+    run = ts.open(path)
+    np.testing.assert_array_equal(run.times, np.arange(700) / 2)
+    assert max(error(field, run["v"]), error(-field, run["u"])) <= 1e-3
+
+
+def test_a_block_is_kept_up_to_the_snapshot_at_fault(path, waves, error):
+    field = waves()
+    field[17, 3, 4] = np.inf
+    with ts.Compressor(path, 1e-3) as out, pytest.raises(InputError, match="snapshot 17"):
+        out.append(xr.DataArray(field, dims=("time", "y", "x")))
+    assert error(field[:17], ts.open(path)[:]) <= 1e-3
 
 
 def test_a_refused_first_snapshot_fixes_no_shape(path):

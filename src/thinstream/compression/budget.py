@@ -10,9 +10,9 @@ import numpy as np
 from thinstream.compression.moments import Moments
 from thinstream.errors import InputError
 
-# Bounds on the relative Frobenius error of a whole round trip, on any BLAS: a few times the
-# worst that tests/compression/test_parts.py measures.
-SINGLE_NOISE = 2e-6
+# Bounds on the relative Frobenius error of a whole round trip. Constant data on the longest modes
+# comes near them, since its roundings all fall alike; other data stays under a fifth.
+SINGLE_NOISE = 5e-6
 DOUBLE_NOISE = 5e-14
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinstream.algebra.arrays import Array, beside, namespace, to_host
-from thinstream.compression.moments import Moments, measure, power_of_two
+from thinstream.compression.moments import Moments, measure, power_of_two, running
 from thinstream.compression.passes import empty, leading_spans
 from thinstream.errors import InputError
 
@@ -140,6 +140,25 @@ class Buffer:
         if moments.cells:
             self._offset = offset
         self._history.append(moments)
+
+    def extend(self, block: Array) -> None:
+        """`append` each snapshot of `block`: in one pass if they are ordinary and on the host."""
+        first = int(not self.moments.cells)  # it sets the offset
+        if first:
+            self.append(block[0, ...])
+        count, left = len(self), block.shape[0] - first
+        stop, hosted = count + left, type(block) is np.ndarray is type(self.rows)
+        if left > 3 and hosted and self.moments.cells and stop <= len(self.rows):
+            rows, target = flat_floats(block[first:]).reshape(left, -1), self.rows[count:stop]
+            out = target if self.narrow else np.empty((left, 0), np.float32)
+            if found := running(self.moments, rows, self._offset or 0.0, out):
+                if not self.narrow:
+                    target[...] = block[first:].reshape(left, -1)
+                self._narrowed = stop if self.narrow else min(self._narrowed, count)
+                self._history += found
+                return
+        for step in range(first, block.shape[0]):
+            self.append(block[step, ...])
 
     def truncate(self, count: int) -> None:
         del self._history[count + 1 :]

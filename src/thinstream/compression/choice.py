@@ -31,6 +31,8 @@ _DROPPED = 0.04  # of the squared error allowed, for each mode's trailing direct
 _VECTOR_STEP = 2.0  # a vector of singular value s is rounded to this many core steps over s
 _SHARP = 24.0  # log2(1 + _SHARP c^2) / 2 stands for the cost of a coefficient of c steps
 _FEW = 16  # vectors found before it is known whether any will pay
+_FIRST_FIBRES = 128  # the fewest that those are found from
+_MOST_FIBRES = 4096  # in a probe
 _RUNG = 4  # 1, 4, 16... learned vectors are tried
 
 
@@ -41,52 +43,59 @@ class Choice(NamedTuple):
 
 
 class _Spectrum:
-    """A mode's leading directions, from a sample of its fibres."""
+    """A mode's leading directions, from a sample of its fibres. At first only a few are found."""
 
     def __init__(self, tensor: Array, mode: int, basis: Floats | None) -> None:
-        size, total = tensor.shape[mode], math.prod(tensor.shape)
-        values = min(total // (32 if mode == 0 else 256), 1 << 20)
-        columns = sample_fibres(tensor, mode, max(4 * size, values // size, 256))
-        self._basis, self._size = basis, size
-        self._thin = columns.shape[1] < size  # then the fibres are smaller than their Gram matrix
-        self._matrix = to_host(columns if self._thin else columns @ columns.T)
-        self._most, self._total = min(columns.shape), total
-        cheap = self._most <= 32 or size**3 < total / 8 or basis is not None
-        self._find(self._most if cheap else _FEW)
+        self._tensor, self._mode, self._basis = tensor, mode, basis
+        size, self._total = tensor.shape[mode], math.prod(tensor.shape)
+        self._most = min(size, self._total // size)
+        self._wanted = min(self._total // (32 if mode == 0 else 256), 1 << 20) // size
+        if self._most <= 64 or size**3 < self._total / 8 or basis is not None:
+            self._find_all()
+            return
+        fibres = self._fibres = self._sample(max(self._wanted, _FIRST_FIBRES))
+        subspace = fibres @ (fibres.T @ _as_if_random(size))
+        subspace = np.linalg.qr(subspace)[0]
+        subspace = np.linalg.qr(fibres @ (fibres.T @ subspace))[0]
+        image = subspace.T @ fibres
+        energies, vectors = np.linalg.eigh(image @ image.T)
+        self._keep(energies, subspace @ vectors)
 
-    def _find(self, count: int) -> None:
-        energies: Floats
-        vectors: Floats
-        if count < self._most:
-            subspace = _as_if_random(self._size)
-            for _ in range(2):
-                subspace = np.linalg.qr(self._times(subspace))[0]
-            energies, vectors = np.linalg.eigh(subspace.T @ self._times(subspace))
-            vectors = subspace @ vectors
-        elif self._thin:
-            vectors, values, _ = svd(self._matrix)
-            energies, vectors = values[::-1] ** 2, vectors[:, ::-1]
+    def _sample(self, count: int) -> Floats:
+        return to_host(sample_fibres(self._tensor, self._mode, count))
+
+    def _find_all(self) -> None:
+        size = self._tensor.shape[self._mode]
+        fibres = self._fibres = self._sample(max(self._wanted, 4 * size, 256))
+        if fibres.shape[1] < size:
+            vectors, values, _ = svd(fibres)
+            self._keep(values[::-1] ** 2, vectors[:, ::-1])
         else:
-            energies, vectors = np.linalg.eigh(self._matrix)
-        self.energies = np.maximum(energies[::-1], 0)
-        self.vectors = (vectors if self._basis is None else self._basis @ vectors).T[::-1]
+            self._keep(*np.linalg.eigh(fibres @ fibres.T))
 
-    def _times(self, vectors: Floats) -> Floats:
-        """The Gram matrix times `vectors`."""
-        return self._matrix @ (self._matrix.T @ vectors if self._thin else vectors)
+    def _keep(self, energies: Floats, vectors: Floats) -> None:
+        self.energies = np.maximum(energies[::-1], 0)
+        self._found = vectors[:, ::-1]
+        self.vectors = (self._found if self._basis is None else self._basis @ self._found).T
 
     def complete(self, hunch: bool) -> bool:
         """Find the remaining directions, if any; on a mere `hunch`, only if that is cheap."""
-        if len(self.vectors) == self._most or (hunch and self._size**3 > 16 * self._total):
+        if len(self.vectors) == self._most or (hunch and len(self._found) ** 3 > 16 * self._total):
             return False
-        self._find(self._most)
+        self._find_all()
         return True
 
     def rank(self, matrix: Floats, allowed: float) -> int:
         """How many leading rows of `matrix` leave at most `allowed` to the rest."""
         rows = matrix if self._basis is None else matrix @ self._basis
-        energies = np.abs(np.vecdot(self._times(rows.T).T, rows))
-        return max(1, int(np.count_nonzero(np.cumsum(energies[::-1]) > allowed)))
+        whole = len(self.energies) == self._most
+        root = self._found * np.sqrt(self.energies) if whole else self._fibres
+        for first in (len(rows) * 7 // 8, 0):  # the last few rows often settle it
+            image = rows[first:] @ root
+            tails = np.cumsum(np.vecdot(image, image)[::-1])
+            if tails[-1] > allowed:
+                return first + int(np.count_nonzero(tails > allowed))
+        return 1
 
 
 @lru_cache(maxsize=64)
@@ -106,10 +115,11 @@ def choose(
     sizes = [n if b is None else b.shape[0] for n, b in zip(tensor.shape, bases, strict=True)]
     spectra = [_Spectrum(tensor, mode, basis) for mode, basis in enumerate(bases)]
     sample = min(max(math.prod(tensor.shape) // 32, 4096), 1 << 17)
-    matrices = [fixed_matrix(Fixed.COSINE, size) for size in sizes]
+    single = tensor.dtype == namespace(tensor).float32
+    matrices = [fixed_matrix(Fixed.COSINE, size, single) for size in sizes]
     for mode, spectrum in enumerate(spectra):
         if mode == 0 or sizes[mode] < SHORT:  # a first guess, against which the others are chosen
-            matrices[mode] = Factor(Fixed.COSINE, _learn(spectrum, Fixed.COSINE, None)).matrix()
+            matrices[mode] = reflect(_learn(spectrum, matrices[mode], None), matrices[mode])
 
     # One pass over the tensor serves all the spatial modes, and a second serves time.
     rows, time_weights = _strata(sizes[0], max(6, round(sample ** (1 / order) / 4)))
@@ -122,16 +132,13 @@ def choose(
     for mode in [*range(order - 1, 0, -1), 0]:
         source, given = (few, {0: time_weights}) if mode else (tensor, {})
         fibres, weights = _probe(source, mode, matrices, bases, given, sample)
-        turned = matrices[mode].astype(fibres.dtype) @ fibres
+        turned = matrices[mode] @ fibres
         step = estimate_step(turned.astype(f32, copy=False), weights, allowed)
         step = min(step, largest_step)
         forced = crowded and bases[mode] is not None
         factor = _cheapest(fibres / step, weights, spectra[mode], step, mode, forced)
         matrices[mode] = matrix = factor.matrix()
-        rank = len(matrix)
-        # Otherwise finding the rank costs more than it saves.
-        if len(factor.learned) or bases[mode] is not None or rank**2 < math.prod(tensor.shape) / 32:
-            rank = spectra[mode].rank(matrix, _DROPPED * allowed)
+        rank = spectra[mode].rank(matrix, _DROPPED * allowed)
         choices[mode] = Choice(factor, matrix, min(rank, tensor.shape[mode]) if forced else rank)
     return [choices[mode] for mode in range(order)]
 
@@ -168,7 +175,7 @@ def _probe(
     """
     weights = dict(given)
     reducers: list[Array | None] = [None] * tensor.ndim
-    wanted = sample / len(matrices[mode]) / math.prod(map(len, given.values()))
+    wanted = min(sample / len(matrices[mode]), _MOST_FIBRES) / math.prod(map(len, given.values()))
     others = [k for k in range(tensor.ndim) if k != mode and k not in given]
     for done, k in enumerate(sorted(others, key=lambda k: len(matrices[k]))):
         count = max(2, round(wanted ** (1 / (len(others) - done))))
@@ -220,13 +227,13 @@ def _cheapest(
         fixed = Fixed.COSINE
 
     if forced:
-        return Factor(fixed, _learn(spectrum, fixed, step))
+        return Factor(fixed, _learn(spectrum, fixed_matrix(fixed, size), step))
 
     # The coder's contexts find more in a fixed transform of a long axis than `_bits` can see.
     plain, least = least, least * (0.98 if mode and size >= SHORT else 1)
     rest: Floats = turned[fixed]
     settled, done = 0.0, 0
-    learned = _learn(spectrum, fixed, step)
+    learned = _learn(spectrum, fixed_matrix(fixed, size, single), step)
     while done < len(learned):
         count = min(max(1, (_RUNG - 1) * done), len(learned) - done)
         batch = learned[done : done + count, done:]
@@ -236,22 +243,25 @@ def _cheapest(
         cost = settled + _bits(rest, weights)
         if cost < least:
             best, least = Factor(fixed, learned[:done]), cost
+        if mode and done > 1 and cost > 1.02 * plain:
+            break
         if done == _FEW == len(spectrum.vectors):
-            # Time often has empty directions, which only the last vectors set apart.
-            gaining = cost < min(0.98 * plain, 1.02 * least)
+            # Time often has empty directions, which only the last vectors set apart. Vectors that
+            # outnumber the fibres seem to gain more than they do.
+            gaining = cost < min((0.98 if weights.sum() > size else 0.9) * plain, 1.02 * least)
             hunch = cost < 1.05 * plain and not mode and plain > 0.3 * size * weights.sum()
             if (gaining or hunch) and spectrum.complete(not gaining):
-                learned = _learn(spectrum, fixed, step)
+                learned = _learn(spectrum, fixed_matrix(fixed, size, single), step)
                 rest, settled, done = turned[fixed], 0.0, 0
     return best
 
 
-def _learn(spectrum: _Spectrum, fixed: Fixed, step: float | None) -> NDArray[np.int64]:
+def _learn(spectrum: _Spectrum, fixed: Floats, step: float | None) -> NDArray[np.int64]:
     """The leading vectors as integers, each as fine as its share of the core needs for `step`."""
     size = spectrum.vectors.shape[1]
     values = np.sqrt(spectrum.energies[: size - 1])
     gains = np.full(values.size, 2.0**30) if step is None else values / (_VECTOR_STEP * step)
     gains = np.minimum(gains[gains > 1], 2.0**45)
-    vectors = spectrum.vectors[: gains.size] @ fixed_matrix(fixed, size).T
+    vectors = (spectrum.vectors[: gains.size].astype(fixed.dtype) @ fixed.T).astype(np.float64)
     learned = np.zeros(vectors.shape, np.int64)
     return learned[: quantise_vectors(vectors, gains, learned)]

@@ -31,6 +31,7 @@ from thinstream.compression.wire import Reader, damaged, pack
 
 _STRIPE = 40_000  # nonzeros, enough that relearning the coder's contexts costs under 1%
 _STRIPES = 64
+_WORTH_CUTTING = 0.85, 0.6  # time and space, to this share: measuring the loss has a cost too
 _BLOCK = 1 << 22  # values decoded at once
 _EXPANDED = 1 << 26  # the most values held to save arithmetic in decoding
 
@@ -66,15 +67,14 @@ def transform(
     tensor: Array, bases: list[Floats | None], choices: list[Choice], allowed: float
 ) -> Transformed:
     """Apply the factors, for an error of about `allowed`."""
-    kept = []
-    for choice, basis in zip(choices, bases, strict=True):
-        size = len(choice.matrix)
-        pays = basis is not None or choice.rank <= 0.6 * size  # measuring the loss has a cost too
-        kept.append(choice.matrix[: choice.rank if pays else size].T)
-    shape = tuple(matrix.shape[1] for matrix in kept)
+    ranks = [choice.rank for choice in choices]
+    for k, (choice, basis) in enumerate(zip(choices, bases, strict=True)):
+        if basis is None and choice.rank > _WORTH_CUTTING[k > 0] * len(choice.matrix):
+            ranks[k] = len(choice.matrix)
+    kept, shape = [c.matrix[:rank].T for c, rank in zip(choices, ranks, strict=True)], tuple(ranks)
     energy = sum_squares(tensor) if any(m.shape[1] < len(m) for m in kept) else 0.0
-    doubt = 2 * (SINGLE_NOISE if tensor.dtype == namespace(tensor).float32 else DOUBLE_NOISE)
-    measured = doubt * energy > 0.01 * allowed  # else a difference of norms is good enough
+    doubt = 3 * (SINGLE_NOISE if tensor.dtype == namespace(tensor).float32 else DOUBLE_NOISE)
+    measured = doubt * energy > 0.025 * allowed  # else a difference of norms is good enough
     # The longest modes of equal promise go first, since their products are the most efficient.
     modes = sorted(range(tensor.ndim - 1, 0, -1), key=lambda k: urgency(shape[k], tensor.shape[k]))
     placed = [like(tensor, matrix.T) for matrix in kept]

@@ -25,6 +25,7 @@ from thinstream.compression.wire import encode_exact, pack
 _EXACT_BLOCK = 1 << 20  # values in one losslessly coded record
 _EXACT_SAMPLE = 1 << 14
 _STEP_PER_MAX_ERROR = 1.4  # leaves about one cell in a hundred to be corrected
+_MOSTLY_KNOWN = 0.97  # of the cells: the error of the others is too little to be worth discounting
 _CLOSE = 0.97  # of the allowed error: good enough to stop looking
 
 
@@ -134,7 +135,7 @@ def _lossy(buffer: Buffer, promise: Promise) -> Piece | None:
     cells, allowed = len(buffer) * math.prod(buffer.shape), promise.allowed(moments)
     delicate = promise.is_delicate(moments)
     single = buffer.single and not delicate
-    single = single and noise(moments, frame.offset, True, cells) < 0.03 * allowed
+    single = single and noise(moments, frame.offset, True, cells) < 0.06 * allowed
     margin = buffer.storage_error + noise(moments, frame.offset, single, cells)
     margin += 0.0 if delicate else promise.rounding(moments)
     if not (margin < allowed / 2 < math.inf and allowed > promise.rounding(moments) / 16):
@@ -155,7 +156,7 @@ def _lossy(buffer: Buffer, promise: Promise) -> Piece | None:
     output = Output(frame, moments.low, moments.high, promise.whole)
     if not delicate:
         budget = balanced(promise, transformed, budget, frame.scale, margin, moments.cells)
-    if delicate or moments.cells < cells:
+    if delicate or moments.cells < _MOSTLY_KNOWN * cells:
         known = None if delicate else _known_cells(missing, transformed, moments.cells)
         check = _Check(buffer, promise, output, transformed, doubt if delicate else None, known)
         found = check.search(budget, largest_step)

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from thinstream.algebra.arrays import Floats
 from thinstream.compiling import kernel
 
+_PANEL = 32  # reflections applied as one product
+
 
 class Fixed(IntEnum):
     IDENTITY = 0
@@ -42,38 +44,35 @@ def reflect(learned: NDArray[np.int64], columns: Floats) -> Floats:
     """`columns` after the reflections of `learned`, first row first."""
     if not len(learned):
         return columns
-    result = np.array(columns, order="C")
-    _reflect(np.ascontiguousarray(learned), result, np.empty((2, max(result.shape)), result.dtype))
+    result, (normals, weights) = np.array(columns, order="C"), np.zeros((2, *learned.shape))
+    _panels(np.ascontiguousarray(learned), normals, weights)
+    normals, weights = (part.astype(result.dtype, copy=False) for part in (normals, weights))
+    for start in range(0, len(learned), _PANEL):
+        panel = np.s_[start : start + _PANEL, start:]
+        result[start:] -= normals[panel].T @ (weights[panel] @ result[start:])
     return result
 
 
 @kernel(reorder=True)
-def _reflect(learned: Any, columns: Any, work: Any) -> None:
-    """`reflect` in place, on as many columns at a time as stay in the cache. Costs 4 k n each."""
-    size, total = columns.shape
-    normal, width = work[0], max(64, 1024 // size * 64)
-    for start in range(0, total, width):
-        stop = min(start + width, total)
-        overlaps = work[1, : stop - start]
-        for j in range(learned.shape[0]):
-            squares, pivot = 0.0, np.float64(learned[j, j])
-            for i in range(j, size):
-                squares += np.float64(learned[j, i]) ** 2
-            length = np.sqrt(squares)
-            scale = 1 / np.sqrt(squares + abs(pivot) * length)
-            for i in range(j, size):
-                normal[i] = learned[j, i] * scale
-            normal[j] = (pivot - length if pivot < 0 else pivot + length) * scale
-            for x in range(overlaps.size):
-                overlaps[x] = 0
-            for i in range(j, size):
-                row, weight = columns[i, start:stop], normal[i]
-                for x in range(overlaps.size):
-                    overlaps[x] += weight * row[x]
-            for i in range(j, size):
-                row, weight = columns[i, start:stop], normal[i]
-                for x in range(overlaps.size):
-                    row[x] -= weight * overlaps[x]
+def _panels(learned: Any, normals: Any, weights: Any) -> None:
+    """Fill zeroed V and W (k, n), so that each `_PANEL` of reflections is I - V'W in its rows."""
+    count, size = learned.shape
+    for j in range(count):
+        normal, weight, squares = normals[j, j:], weights[j], 0.0
+        for i in range(size - j):
+            normal[i] = learned[j, j + i]
+            squares += normal[i] * normal[i]
+        length, pivot = np.sqrt(squares), normal[0]
+        normal[0] += -length if pivot < 0 else length
+        scale = 1 / np.sqrt(squares + abs(pivot) * length)
+        for i in range(size - j):
+            weight[j + i] = normal[i] = normal[i] * scale
+        for earlier in range(j - j % _PANEL, j):
+            other, overlap = normals[earlier, j:], 0.0
+            for i in range(size - j):
+                overlap += normal[i] * other[i]
+            for i in range(size):
+                weight[i] -= overlap * weights[earlier, i]
 
 
 @kernel(reorder=True)

@@ -28,9 +28,12 @@ def infill(block: Floats, missing: NDArray[np.bool_]) -> Floats:
     filled = np.empty(block.shape, block.dtype)
 
     def fill(span: slice) -> None:
-        part = np.array(block[span].transpose(order), order="C")
-        _harmonic(part.reshape(-1, *box))
-        filled[span].transpose(order)[...] = part
+        filled[span] = block[span]
+        target = filled[span].transpose(order)
+        boxes = np.ascontiguousarray(target).reshape(-1, *box)
+        _harmonic(boxes)
+        if not target.flags.c_contiguous:
+            target[...] = boxes.reshape(target.shape)
 
     threads.each(fill, leading_spans(block))
     for step in np.flatnonzero(absent).tolist():
@@ -49,10 +52,11 @@ def _harmonic(boxes: Floats) -> None:
         return
     coarse = np.empty((count, *((size + 1) // 2 for size in sizes)), boxes.dtype)
     _coarsen(boxes, coarse, np.empty((2, sizes[2] + 1), boxes.dtype))
-    gaps = np.isnan(boxes)
     if np.isnan(coarse).any():
         _harmonic(coarse)
-    _refine(boxes, gaps, coarse, np.empty(sizes[2] + 2, boxes.dtype))
+    planes = boxes.reshape(count, sizes[0], -1)
+    work = np.empty(planes.shape[2] + 2 * sizes[2], boxes.dtype)
+    _refine(planes, np.isnan(planes), coarse, sizes[2], work)
 
 
 @kernel()
@@ -76,35 +80,40 @@ def _coarsen(fine: Any, coarse: Any, work: Any) -> None:
                     coarse[box, z, y, x] = total / (work[1, 2 * x] + work[1, 2 * x + 1])
 
 
-@kernel()
-def _refine(fine: Any, gaps: Any, coarse: Any, row: Any) -> None:
-    """Start the `gaps` at their parents' values, then relax them towards their neighbours' mean."""
-    count, depth, height, width = fine.shape
-    deep, high = np.float32(depth > 1), np.float32(height > 1)
+@kernel(allocates=False)
+def _refine(fine: Any, gaps: Any, coarse: Any, width: int, work: Any) -> None:
+    """Start the `gaps` at their parents' values, then relax them towards their neighbours' mean.
+
+    Each plane of `fine` is flat, since rows of `width` may be too short to vectorise.
+    """
+    count, depth, size = fine.shape
+    deep, high = np.float32(depth > 1), np.float32(size > width)
     share = np.float32(1 / (3 + 2 * deep + 2 * high))
+    here, left, right, down = work[width:], work[width - 1 :], work[width + 1 :], work[2 * width :]
     for box in range(count):
         for z in range(depth):
-            for y in range(height):
-                for x in range(coarse.shape[3]):
-                    row[2 * x] = row[2 * x + 1] = coarse[box, z >> 1, y >> 1, x]
-                for x in range(width):
-                    guess, value = row[x], fine[box, z, y, x]
-                    fine[box, z, y, x] = guess if gaps[box, z, y, x] else value
-        for _ in range(_SWEEPS):
-            for z in range(depth):
-                under, over = np.uint64(max(z - 1, 0)), np.uint64(min(z + 1, depth - 1))
-                for y in range(height):
-                    up, down = np.uint64(max(y - 1, 0)), np.uint64(min(y + 1, height - 1))
-                    for x in range(width):
-                        row[x] = fine[box, z, y, x]
-                        row[x] += high * (fine[box, z, up, x] + fine[box, z, down, x])
-                        row[x] += deep * (fine[box, under, y, x] + fine[box, over, y, x])
-                    row[0] += fine[box, z, y, 0]
-                    row[width - 1] += fine[box, z, y, width - 1]
-                    for x in range(width - 1):
-                        row[x] += fine[box, z, y, x + 1]
-                    for x in range(width - 1):
-                        row[x + 1] += fine[box, z, y, x]
-                    for x in range(width):
-                        guess, value = share * row[x], fine[box, z, y, x]
-                        fine[box, z, y, x] = guess if gaps[box, z, y, x] else value
+            plane, gap = fine[box, z], gaps[box, z]
+            for y in range(size // width):
+                row, parents = work[y * width :], coarse[box, z >> 1, y >> 1]
+                for x in range(parents.size):
+                    row[2 * x] = row[2 * x + 1] = parents[x]
+            for i in range(size):
+                new, old = work[i], plane[i]
+                plane[i] = new if gap[i] else old
+        for sweep in range(_SWEEPS * depth):
+            z = sweep % depth
+            plane, gap = fine[box, z], gaps[box, z]
+            under = fine[box, z - 1] if z else here
+            over = fine[box, z + 1] if z + 1 < depth else here
+            for i in range(size):
+                here[i] = plane[i]
+            for x in range(width):
+                work[x], here[size + x] = here[x], work[size + x]
+            for i in range(size):
+                around = high * (work[i] + down[i]) + deep * (under[i] + over[i])
+                new, old = share * (left[i] + here[i] + right[i] + around), here[i]
+                plane[i] = new if gap[i] else old
+            for first in range(0, size, width):  # a row's ends are their own neighbours
+                last = first + width - 1
+                plane[first] += gap[first] * share * (here[first] - left[first])
+                plane[last] += gap[last] * share * (here[last] - right[last])

@@ -36,6 +36,9 @@ class Masks:
                 self._records.append((range(start, start + steps), record))
             start += steps
 
+    def __bool__(self) -> bool:
+        return bool(self._records)
+
     def blank(self, block: NDArray[np.floating], box: list[range]) -> None:
         """Write NaN to the missing cells of `block`, which holds the cells in `box`."""
         cells = math.prod(self._shape)
@@ -48,7 +51,7 @@ class Masks:
             count = reader.whole(len(steps))
             raw = inflate(reader.blob(), flags + count * width)
             which = np.cumsum(np.unpackbits(raw[:flags], count=len(steps)), dtype=np.int64) - 1
-            if which[0] != 0 or which[-1] != count - 1 or block.dtype.kind != "f":
+            if which[0] != 0 or which[-1] != count - 1:
                 raise damaged("its mask does not fit its values")
             rows, times = np.array(wanted).T
             needed, inverse = np.unique(which[times], return_inverse=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinstream import threads
-from thinstream.algebra.arrays import Array, namespace, to_host
+from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.algebra.devices import is_cupy
 from thinstream.compiling import kernel
 from thinstream.compression import cuda
@@ -68,6 +68,27 @@ def measure(values: Array, pivot: float, out: Array | None = None) -> Moments:
         _, total, squares, _, _ = _scan(values, pivot * gain, gain, None)
     std = math.sqrt(max(squares - total * total / cells, 0.0) / cells) / gain
     return Moments(cells, pivot + total / cells / gain, max(std, math.ulp(0)), low, high)
+
+
+def running(before: Moments, rows: Floats, pivot: float, out: Floats) -> list[Moments]:
+    """`before` joined with one row, two rows and so on, in one pass, as `measure` has it.
+
+    Empty unless `pivot` suits them all: each is finite, with a spread that is not lost beside it.
+    """
+    fixed, sums = rows.view(), np.empty((len(rows), 5))
+    fixed.flags.writeable = False
+    _scan_rows(fixed, pivot, out, sums)
+    with np.errstate(all="ignore"):
+        gap, size = np.array([before.mean - pivot, before.rms(pivot)])
+        cells, total, squares = sums.T[:3].cumsum(axis=1) + before.cells * np.c_[[1, gap, size**2]]
+        gaps, squares = total / cells, squares / cells
+        variances = squares - gaps**2
+    lows = np.fmin.accumulate(np.fmin(sums[:, 3], before.low))
+    highs = np.fmax.accumulate(np.fmax(sums[:, 4], before.high))
+    if not ((variances > squares / 1000) & (squares > 1e-20) & (squares < 1e20)).all():
+        return []
+    columns = cells.astype(int), pivot + gaps, np.sqrt(variances), lows, highs
+    return list(map(Moments, *(column.tolist() for column in columns)))
 
 
 _Sums = tuple[int, float, float, float, float]
@@ -142,3 +163,11 @@ def _scan_on_host(values: Any, pivot: float, gain: float, out: Any) -> _Sums:
         high = max(high, key if present else -_LARGEST)
     least, greatest = np.int64(_ordered(low)), np.int64(_ordered(high))
     return cells, total, squares, least.view(np.float64), greatest.view(np.float64)
+
+
+@kernel()
+def _scan_rows(rows: Any, pivot: float, out: Any, sums: Any) -> None:
+    """`_scan` of each row. The extremes of one that is all NaN are NaN."""
+    for i in range(len(rows)):
+        found = _scan_on_host(rows[i], pivot, 1.0, out[i])
+        sums[i, 0], sums[i, 1], sums[i, 2], sums[i, 3], sums[i, 4] = found

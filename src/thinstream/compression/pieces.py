@@ -13,10 +13,12 @@ from thinstream.compression.buffer import Frame, type_beside
 from thinstream.compression.layout import Layout
 from thinstream.compression.masks import Masks
 from thinstream.compression.moments import Moments
-from thinstream.compression.wire import Reader, decode_exact, pack
+from thinstream.compression.passes import spans
+from thinstream.compression.wire import Reader, damaged, decode_exact, pack
 
 EXACT, SINGLE, DOUBLE = range(3)
 _BIAS = 1000  # of the scale's exponent
+_ROUNDED = 1 << 18  # values at a time, so that they reach the reader while still in the cache
 
 
 class Piece(NamedTuple):
@@ -80,6 +82,8 @@ def read(
     frame = Frame(reader.real(), math.ldexp(1.0, reader.whole(2 * _BIAS) - _BIAS))
     output = Output(frame, reader.real(), reader.real(), bool(reader.whole(1)))
     masks, layout = Masks(reader.blob(), shape), Layout(shape)
+    if masks and dtype.kind != "f":
+        raise damaged("it has a mask, but its values cannot be missing")
     tensor, matrices = core.read(reader.blob(), layout.shape, kind == SINGLE)
     extra = Reader(reader.blob())
     step, corrections = (extra.real(), list(records_in(extra, shape[0]))) if extra else (0.0, [])
@@ -90,9 +94,9 @@ def read(
                 levels = core.read_levels(record, (len(steps), *shape[1:]))
                 block[row : row + len(wanted)] += step * levels[_index([wanted, *box[1:]])]
                 row += len(wanted)
-        block = output.round(block, dtype)
         masks.blank(block, [times, *box[1:]])
-        yield block
+        for rows in spans(len(block), _ROUNDED // block[0].size):
+            yield output.round(block[rows], dtype)
 
 
 def within(times: range, steps: range) -> range:

@@ -15,7 +15,8 @@ from thinstream.compression import cuda
 from thinstream.compression.passes import each, leading_spans, slab_size, spans, sum_squares
 
 THRESHOLD = 0.65  # in steps; a zero is so much cheaper than a one that 0.5 would waste bits
-_SAMPLE = 1 << 17
+_SAMPLE = 1 << 16
+_RUN = 512  # values summed in their own precision before float64 takes over
 
 
 class Quantiser(NamedTuple):
@@ -37,6 +38,12 @@ class Quantiser(NamedTuple):
 
     def values(self, levels: Array, single: bool) -> Array:
         xp = namespace(levels)
+        if xp is np and single and levels.dtype == np.int32:
+            found = np.empty(levels.shape, np.float32)
+            _restore_all(
+                levels.ravel(), np.float32(self.bias), np.float32(self.step), found.ravel()
+            )
+            return found
         values = xp.astype(levels, xp.float32 if single else xp.float64)
         values += self.bias * xp.clip(values, -1.0, 1.0)
         values *= self.step
@@ -64,16 +71,30 @@ def _round_all(values: Any, gain: Any, lift: Any, levels: Any) -> None:
         levels[i] = np.int32(np.copysign(_magnitude(values[i], gain, lift)[1], values[i]))
 
 
+@kernel()
+def _restore_all(levels: Any, bias: Any, step: Any, values: Any) -> None:
+    for i in range(levels.size):
+        level = np.float32(levels[i])
+        values[i] = (level + bias * np.float32(min(max(levels[i], -1), 1))) * step
+
+
 @kernel(reorder=True)
 def _sum_errors(values: Any, gain: Any, lift: Any) -> tuple[float, float, float]:
     """In steps: the squared error, the signed error of the nonzeros, and their number."""
     squares = excess = nonzeros = 0.0
-    for i in range(values.size):
-        exact, rounded = _magnitude(values[i], gain, lift)
-        error = np.float64(exact - rounded)
-        squares += error * error
-        excess += error if rounded > 0 else 0.0
-        nonzeros += 1.0 if rounded > 0 else 0.0
+    zero, one = np.float32(0), np.float32(1)
+    for start in range(0, values.size, _RUN):
+        run = values[start : start + _RUN]
+        own_squares = own_excess = own_nonzeros = gain * zero
+        for i in range(run.size):
+            exact, rounded = _magnitude(run[i], gain, lift)
+            error, nonzero = exact - rounded, one if rounded > zero else zero
+            own_squares += error * error
+            own_excess += error * nonzero
+            own_nonzeros += nonzero
+        squares += own_squares
+        excess += own_excess
+        nonzeros += own_nonzeros
     return squares, excess, nonzeros
 
 
@@ -100,6 +121,7 @@ def _trial(values: Array, step: float) -> Trial:
 
     parts = spans(values.shape[0], slab_size(values) * (4 if xp is np else 1))
     squares, excess, nonzeros = np.sum(each(values, sums, parts), axis=0).tolist()
+    squares *= 1 + _RUN / 2 * float(xp.finfo(values.dtype).eps)  # what summing may have lost
     bias = round(excess / max(nonzeros, 1) * 2**14) / 2**14  # as it is stored
     squares += bias * (bias * nonzeros - 2 * excess)
     return Trial(Quantiser(step, bias), max(squares, 1e-6 * excess * bias) * step**2, nonzeros)
@@ -131,9 +153,9 @@ def estimate_step(values: Any, weights: Any, allowed: float) -> float:
     return max(step, 1e-30)
 
 
-def _sample(values: Array) -> Array:
+def _sample(values: Array, count: int = _SAMPLE) -> Array:
     total = values.shape[0]
-    stride = total // _SAMPLE
+    stride = total // count
     while stride > 1 and math.gcd(stride, total) > 1:  # so that every index of every mode is met
         stride += 1
     return values if stride < 2 else namespace(values).asarray(values[::stride], copy=True)
@@ -154,11 +176,11 @@ def search(core: Array, allowed: float, largest: float, slack: float = 0.01) -> 
     values = xp.reshape(core, (-1,))
     total = values.shape[0]
     safe = math.sqrt(allowed / total) / THRESHOLD  # no value is then further off than is allowed
-    sample = _sample(values)
+    sample = _sample(values, min(max(total // 32, 4096), _SAMPLE))
     share = sample.shape[0] / total
-    column = to_host(sample).astype(np.float32).reshape(-1, 1)
-    step = min(max(estimate_step(column, np.array([1 / share]), allowed), safe), largest)
-    if share < 1 and (first := _refine(sample, step, allowed * share, largest, slack / 4)):
+    row = to_host(sample).astype(np.float32).reshape(-1, 1)
+    step = min(max(estimate_step(row, np.array([1 / share]), allowed), safe), largest)
+    if share < 1 / 16 and (first := _refine(sample, step, allowed * share, largest, slack / 4)):
         step = first.quantiser.step * (1 - slack / 4)
     return _refine(values, step, allowed, largest, slack)
 

@@ -19,7 +19,7 @@ from thinstream.settings import positive_number
 
 SEGMENT_MEMORY = 192_000_000
 VERSION = 1
-_SMALL_SEGMENT = 1 << 16  # values; tiny snapshots may pass LONGEST steps to reach this
+_SMALL_SEGMENT = 1 << 20  # values; tiny snapshots may pass LONGEST steps to reach this
 _LONG_ENOUGH = 64  # steps; a longer segment gains too little to pay for shrinking
 
 
@@ -63,10 +63,11 @@ class SegmentEncoder:
             max_error = positive_number("max_error", max_error)
         whole = whole or self.dtype.kind != "f"
         self._promise = Promise(self.dtype, tolerance(tol), relative_to, max_error, whole)
-        self._most_steps = max(LONGEST, _SMALL_SEGMENT // max(1, math.prod(self.shape)))
+        tiles = _SMALL_SEGMENT // LONGEST // max(1, math.prod(self.shape))
+        self._most_steps = LONGEST * min(max(1, tiles), 128)
         single = tol >= SINGLE_FROM and max_error is None
         self._buffer = Buffer(self.shape, self.dtype, single, memory, self._most_steps)
-        self._room = memory // (4 if single else 8)  # values
+        self._values = memory // (4 if single else 8)  # that the memory holds
         self.clear()
 
     def __len__(self) -> int:
@@ -80,16 +81,25 @@ class SegmentEncoder:
 
     def append(self, snapshot: Array) -> None:
         """Copy a snapshot; NaN marks a masked cell. One that is refused changes nothing."""
-        snapshot = as_real_array(snapshot)
-        if tuple(snapshot.shape) != self.shape:
-            raise InputError(f"the snapshot has shape {tuple(snapshot.shape)}, not {self.shape}")
-        if snapshot.dtype != type_beside(snapshot, self.dtype):
-            snapshot = _cast(snapshot, self.dtype)
-        self._buffer.append(snapshot)
+        self.extend(as_real_array(snapshot)[None, ...])
 
-    def undo(self) -> None:
-        """Take back the last `append`, which must not have been followed by `is_full`."""
-        self._buffer.truncate(len(self._buffer) - 1)
+    def extend(self, block: Array) -> None:
+        """`append` up to `room` snapshots, time first. If one is refused, none is kept."""
+        if tuple(block.shape[1:]) != self.shape:
+            raise InputError(f"the snapshot has shape {tuple(block.shape[1:])}, not {self.shape}")
+        if block.dtype != type_beside(block, self.dtype):
+            block = _cast(block, self.dtype)
+        before = len(self._buffer)
+        try:
+            self._buffer.extend(block)
+        except InputError:
+            self._buffer.truncate(before)
+            raise
+
+    @property
+    def room(self) -> int:
+        """How many more snapshots may come before `is_full` has to be asked."""
+        return min(self._most_steps - len(self), self._buffer.capacity - len(self._buffer))
 
     def can_truncate(self, steps: int) -> bool:
         """Whether no later snapshot has been shrunk together with the first `steps`."""
@@ -112,14 +122,14 @@ class SegmentEncoder:
             return False
         if self._stuck or (self._shrunk is None and len(self) >= _LONG_ENOUGH):
             return True
-        shrunk = shrinking.add(self._shrunk, self._buffer, self._promise, self._room // 2)
+        shrunk = shrinking.add(self._shrunk, self._buffer, self._promise, self._values // 2)
         if shrunk is None:
             self._stuck = True
             return True
         self._shrunk = shrunk
         self._buffer.clear(shrunk.frame.offset)
         following = min(self._buffer.capacity, self._most_steps - shrunk.steps)
-        return shrunk.cells * (1 + following / shrunk.steps) > self._room // 2
+        return shrunk.cells * (1 + following / shrunk.steps) > self._values // 2
 
     @property
     def moments(self) -> Moments:
@@ -135,10 +145,10 @@ class SegmentEncoder:
         buffer, promise, shrunk = self._buffer, self._promise, self._shrunk
         pending = len(buffer) > 0
         if shrunk and pending and not self._stuck and len(self) <= LONGEST:
-            joined = shrinking.add(shrunk, buffer, promise, self._room)
+            joined = shrinking.add(shrunk, buffer, promise, self._values)
             shrunk, pending = joined or shrunk, joined is None
         promise = promise._replace(grid=grid, balance=balance)
-        coded = [shrinking.encode(shrunk, buffer, promise, self._room)] if shrunk else []
+        coded = [shrinking.encode(shrunk, buffer, promise, self._values)] if shrunk else []
         if pending:
             coded.append(
                 encoding.encode(buffer, promise._replace(balance=None) if shrunk else promise)

@@ -103,15 +103,17 @@ class Compressor:
         file, ranks = self._called("append"), self._ranks
         time_dim = file.layout.time_dim if file.layout else self._time_dim
         # Checking a small snapshot takes longer than storing it, so one like the last skips that.
-        plain = (
-            snapshots.small_and_plain(snapshot, time, time_dim or TIME) if ranks.size < 2 else {}
-        )
-        kind = [time is None, *((name, a.shape, a.dtype) for name, a in plain.items())]
+        plain = snapshots.plain(snapshot, time, time_dim or TIME) if ranks.size < 2 else {}
+        kind = [(name, values.shape, values.dtype) for name, values in plain.items()]
         if self._usual is not None and self._usual[:2] == (file.open, kind):
-            usual = self._usual[2]
-            values = {name: usual.match.convert(name, array) for name, array in plain.items()}
-            with file.adding():
-                file.take(usual._replace(values=values), [], from_file=False)
+            assert file.open is not None
+            if not file.open.wait(plain):
+                usual = self._usual[2]
+                values = {name: usual.match.convert(name, v[None]) for name, v in plain.items()}
+                with file.adding():
+                    file.take(usual._replace(values=values), [], from_file=False)
+                if usual.match.changes_nothing:
+                    file.open.set_tray(plain)
             return
         with ranks.agreeing(2) as lengths:
             fields = snapshots.as_fields(snapshot, time, time_dim)

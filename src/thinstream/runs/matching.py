@@ -84,6 +84,13 @@ class Match:
             if given.time_axis is None
         }
 
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether `convert` has no masks or attributes to look at, and every variable varies."""
+        owners = self._layout, self._fields
+        variables = (variable for owner in owners for variable in owner.variables.values())
+        return not any(v.attrs or v.masked or v.time_axis is None for v in variables)
+
     def changes(self, name: str, fixed: NDArray[Any]) -> bool:
         """Whether a variable that was `fixed` so far turns out to vary, as a moving mesh does."""
         if name in self.constant and _equal(fixed, self.constant[name]):

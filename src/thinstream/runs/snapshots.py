@@ -15,7 +15,6 @@ from thinstream.formats.fields import conventions, labelled
 from thinstream.formats.fields.layout import TIME, UNNAMED, Fields, Variable, name_dims, storable
 
 _SOURCE = "the snapshot"
-_SMALL = 1 << 22  # bytes
 _DTYPES = ["float32", "float64", "float16", "bool", "complex64", "complex128"]
 _DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
@@ -37,19 +36,19 @@ def as_fields(snapshot: Any, time: Any, time_dim: str | None) -> Fields:
     return fields if time is None else _with_time(fields, time)
 
 
-def small_and_plain(snapshot: Any, time: Any, time_dim: str) -> dict[str, NDArray[Any]]:
+def plain(snapshot: Any, time: Any, time_dim: str) -> dict[str, NDArray[Any]]:
     """What `as_fields` would read, if only shapes and types need a check; or else nothing."""
-    named = snapshot if type(snapshot) is dict else {UNNAMED: snapshot}
+    arrays = snapshot.copy() if type(snapshot) is dict else {UNNAMED: snapshot}
     if time is not None:
-        if not isinstance(time, int | float) or not abs(time) < 2**62 or time_dim in named:
+        if not isinstance(time, int | float) or not abs(time) < 2**62 or time_dim in arrays:
             return {}
-        named = named | {time_dim: time}
-    arrays = {}
-    for name, value in named.items():
-        if type(value) is not np.ndarray and not isinstance(value, int | float | np.number):
-            return {}
-        arrays[name] = np.asarray(value)[None]
-    return arrays if sum(array.nbytes for array in arrays.values()) < _SMALL else {}
+        arrays[time_dim] = time
+    for name, value in arrays.items():
+        if type(value) is not np.ndarray:
+            if not isinstance(value, int | float | np.number):
+                return {}
+            arrays[name] = np.asarray(value)
+    return arrays
 
 
 def _all_of(snapshot: Any, kind: type) -> bool:
