@@ -55,7 +55,7 @@ for step in range(70):
     if step == 32:
         with pytest.MonkeyPatch.context() as patch:
             if rank == last:
-                patch.setattr(bases, "sum_over_fibres", lambda *_: 1 / 0)
+                patch.setattr(bases, "project", lambda *_: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 model.update(mine[..., step])
     if step in (0, 9, 32):

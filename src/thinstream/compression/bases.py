@@ -10,9 +10,11 @@ import math
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, beside
-from thinstream.compression.passes import project, sample_fibres, sum_over_fibres
+from thinstream.compression.passes import gram, project, sample_fibres, sum_over_fibres, sum_squares
 from thinstream.compression.team import ALONE, Team
 
+GRAM_NOISE = 2e-14  # of the energy: how far a sum of a Gram matrix's eigenvalues may be off
+GRAM_FLOOR = 500 * GRAM_NOISE  # a smaller tail has to be found without one
 _SAMPLE = 2048  # fibres from which growth is first predicted
 _AIM = 0.5  # of the allowed squared error, so that the next blocks need not grow again
 _SKETCH = 16  # directions sought at first
@@ -78,17 +80,41 @@ def _extend(
 def _grow(basis: Floats, block: Array, mode: int, lost: float, aim: float, team: Team) -> Floats:
     """Append the fewest directions that take the squared residual from `lost` to `aim`."""
     width = _SKETCH
-    most = min(block.shape[mode], basis.shape[1] + _fibres(block, mode, team))
+    fibres, energy = _fibres(block, mode, team), team.total(sum_squares(block))
+    most = min(block.shape[mode], basis.shape[1] + fibres)
     while lost > aim and basis.shape[1] < most:
         count = min(width, most - basis.shape[1])
-        vectors, gains = residual_vectors(basis, block, mode, count, team)
+        if (
+            fibres >= len(basis)
+            and count > worth_sketching(len(basis), fibres)
+            and aim > GRAM_FLOOR * energy
+        ):
+            count = most - basis.shape[1]
+            vectors, gains = _all_residual_vectors(basis, block, mode, team)
+        else:
+            vectors, gains = residual_vectors(basis, block, mode, count, team)
         left = lost - np.cumsum(gains)
         trusted = aim > 1e-5 * lost  # otherwise `left` may be rounding noise
         wanted = int(np.count_nonzero(left > (aim if trusted else 1e-5 * lost))) + 1
-        basis = np.hstack([basis, vectors[:, :wanted]])
+        basis = np.hstack([basis, vectors[:, : min(wanted, count)]])
         lost = left[min(wanted, count) - 1] if trusted else _project(block, basis, mode, team)[1]
         width *= 2 if wanted > width else 1
     return basis
+
+
+def worth_sketching(size: int, fibres: int) -> int:
+    """How many leading directions cost less to iterate on than the whole spectrum does to find."""
+    side = min(size, fibres)
+    return min(side // 12 + side**3 // max(size * fibres, 1), side // 4)
+
+
+def _all_residual_vectors(
+    basis: Floats, block: Array, mode: int, team: Team
+) -> tuple[Floats, Floats]:
+    """The residual's directions and their energies, from the Gram matrix."""
+    outside = np.linalg.qr(basis, "complete")[0][:, basis.shape[1] :]
+    gains, rotation = np.linalg.eigh(outside.T @ team.total(gram(block, mode)) @ outside)
+    return team.agreed((outside @ rotation[:, ::-1], gains[::-1]))
 
 
 def residual_vectors(

@@ -9,7 +9,7 @@ import numpy.linalg as la
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
 from thinstream.algebra.results import Tucker
 from thinstream.algebra.small import leading_signs, svd
-from thinstream.compression.bases import residual_vectors
+from thinstream.compression.bases import GRAM_FLOOR, GRAM_NOISE, residual_vectors, worth_sketching
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE, model_tolerance
 from thinstream.compression.buffer import as_real_array, flat_floats
 from thinstream.compression.moments import Moments, measure, power_of_two
@@ -18,8 +18,6 @@ from thinstream.compression.team import ALONE, Team
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
 
-_GRAM_NOISE = 2e-14  # of the energy: how far a sum of a Gram matrix's eigenvalues may be off
-_GRAM_FLOOR = 500 * _GRAM_NOISE  # a smaller tail is found by QR
 _SPARE = 8  # directions iterated on beyond those that are kept
 
 
@@ -86,8 +84,8 @@ def truncate(
 
     `energy` is at least the tensor's squared norm. Returns the core, the factor and the loss.
     """
-    precise = allowed < _GRAM_FLOOR * energy
-    doubt = 0.0 if precise else _GRAM_NOISE * energy
+    precise = allowed < GRAM_FLOOR * energy
+    doubt = 0.0 if precise else GRAM_NOISE * energy
     found = None if precise or team.comm is not None else _leading(tensor, mode, allowed - doubt)
     vectors, energies, unseen = found or (*team.agreed(_spectrum(tensor, mode, precise, team)), 0)
     tails = np.append(energies[::-1].cumsum()[::-1] + doubt, 0) + unseen
@@ -97,10 +95,8 @@ def truncate(
 
 
 def _worth_sketching(tensor: Array, mode: int) -> int:
-    """How many leading directions cost less to iterate on than the whole spectrum does to find."""
-    total = math.prod(tensor.shape)
-    side = min(tensor.shape[mode], total // max(tensor.shape[mode], 1))
-    return min(side // 12 + side**3 // max(total, 1), side // 4)
+    size = tensor.shape[mode]
+    return worth_sketching(size, math.prod(tensor.shape) // max(size, 1))
 
 
 def _leading(tensor: Array, mode: int, allowed: float) -> tuple[Floats, Floats, float] | None:
@@ -125,7 +121,7 @@ def _truncate_to(tensor: Array, mode: int, rank: int) -> tuple[Array, Floats]:
         vectors, energies = residual_vectors(np.zeros((size, 0)), tensor, mode, count)
     else:
         vectors, energies = _spectrum(tensor, mode, False)
-    if energies.size and energies[:rank][-1] < _GRAM_FLOOR * energies[0]:
+    if energies.size and energies[:rank][-1] < GRAM_FLOOR * energies[0]:
         vectors = _spectrum(tensor, mode, True)[0]
     if vectors.shape[1] < min(rank, size):  # fewer fibres than the rank: complete the basis
         vectors = la.qr(np.hstack([vectors, np.eye(size, min(rank, size) - vectors.shape[1])]))[0]

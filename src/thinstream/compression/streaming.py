@@ -39,6 +39,7 @@ class _Absorbed(NamedTuple):
     scale: float  # 0 while all is zero
     lost_in_space: float
     lost_in_time: float
+    settled: int = 0  # the time rank after the last truncation
 
 
 class StreamingHOSVD:
@@ -182,7 +183,7 @@ class StreamingHOSVD:
         values = xp.astype(values, self._block.dtype, copy=False)
         self._absorbed = self._absorb(xp.reshape(values, (self._steps, *shape)), whole)
 
-    def _with_block(self, whole: Moments) -> _Absorbed:
+    def _with_block(self, whole: Moments, last: bool = False) -> _Absorbed:
         """The decomposition with the waiting snapshots in it."""
         count, scale = len(self._scales), _scale(whole)
         if self._absorbed and not count:
@@ -190,30 +191,42 @@ class StreamingHOSVD:
         rows = self._block[:count, :]
         if any(own not in (0, scale) for own in self._scales):
             rows = rows * like(rows, np.array(self._scales)[:, np.newaxis] / scale)
-        return self._absorb(namespace(rows).reshape(rows, (count, *(self._shape or ()))), whole)
+        block = namespace(rows).reshape(rows, (count, *(self._shape or ())))
+        return self._absorb(block, whole, last)
 
-    def _absorb(self, block: Array, whole: Moments) -> _Absorbed:
-        """Project `block` on the growing spatial bases, then update the SVD of the time mode."""
+    def _absorb(self, block: Array, whole: Moments, last: bool = False) -> _Absorbed:
+        """Shrink `block` in time, project it on the growing spatial bases, and update time's SVD.
+
+        A large first block that is also the `last` needs no bases.
+        """
         xp, team, before, scale = namespace(block), self._team, self._absorbed, _scale(whole)
+        large = block.shape[0] * math.prod(self._place.grid) >= _SMALL_BLOCK
         if before is None:
             sizes, split = enumerate(block.shape[1:]), self._place.split
             bases = [None, *(None if k in split else np.zeros((n, 0)) for k, n in sizes)]
+            bases = [None] * block.ndim if last and large else bases
             before = _Absorbed(bases, empty(block, (0,) * block.ndim, xp.float64), [], 0, 0, 0)
         ratio, energy = before.scale / scale, _energy(whole, scale)
         in_space, in_time = before.lost_in_space * ratio**2, before.lost_in_time * ratio**2
+
+        crowded = 8 * team.joined(math.prod(before.core.shape), max) > self.memory
+        for_time = ((_CROWDED_TIME_SHARE if crowded else _TIME_SHARE) * self.tol) ** 2 * energy
+        turns, settled = before.turns, before.settled
+        if large and 1 < block.shape[0] <= _BLOCK:  # time is cheap, and often shrinks the most
+            block, turn, lost = truncate(block, 0, max(for_time - in_time, 0) / 4, energy, team)
+            turns, in_time = _widened(turns, before.core.shape[0], turn), in_time + lost
 
         allowed = (_SPACE_SHARE * self.tol) ** 2 * energy - in_space
         bases, small, lost_in_space = absorb(before.bases, block, allowed, team)
         core = moved(before.core, block)
         core = stack_padded([core if ratio == 1 else core * ratio, xp.astype(small, xp.float64)])
-        in_space, turns = in_space + lost_in_space, before.turns
-        crowded = 8 * team.joined(math.prod(core.shape), max) > self.memory
+        in_space += lost_in_space
         # An update costs the square of the rank, so at high ranks it waits for more rows.
-        if not turns or core.shape[0] > 1.25 * turns[-1].shape[1]:
-            allowed = ((_CROWDED_TIME_SHARE if crowded else _TIME_SHARE) * self.tol) ** 2 * energy
-            core, turn, lost = truncate(core, 0, max(allowed - in_time, 0) / 2, energy, team)
+        if core.shape[0] > 1.25 * settled:
+            core, turn, lost = truncate(core, 0, max(for_time - in_time, 0) / 2, energy, team)
             turns, in_time = [*turns, np.ascontiguousarray(turn)], in_time + lost
-        return _Absorbed(bases, core, turns, scale if energy else 0.0, in_space, in_time)
+            settled = core.shape[0]
+        return _Absorbed(bases, core, turns, scale if energy else 0.0, in_space, in_time, settled)
 
     def _finished(self) -> tuple[Tucker, float]:
         if not self._steps:
@@ -227,7 +240,7 @@ class StreamingHOSVD:
     def _finish(self) -> tuple[Tucker, float]:
         """Rotate the working core to its HOSVD, and spend the rest of the tolerance on ranks."""
         team, whole = self._team, self._whole()
-        bases, core, turns, scale, in_space, lost = self._with_block(whole)
+        bases, core, turns, scale, in_space, lost, _ = self._with_block(whole, last=True)
         xp, energy = namespace(core), _energy(whole, scale or 1)
         float32 = team.joined(self._float32, min)
         noise = DOUBLE_NOISE * len(turns) ** 0.25  # each rotation of the core rounds it again
@@ -300,6 +313,16 @@ def _scale(moments: Moments) -> float:
 
 def _energy(moments: Moments, scale: float) -> float:
     return (moments.rms() / scale) ** 2 * moments.cells
+
+
+def _widened(turns: list[Floats], rows: int, turn: Floats) -> list[Floats]:
+    """`turns` once a core of `rows` gains a block whose own time factor is `turn`."""
+    last = turns[-1] if turns else np.zeros((0, 0))
+    parts, top, left = [last, np.eye(rows - last.shape[1]), turn], 0, 0
+    joined = np.zeros(np.sum([part.shape for part in parts], axis=0))
+    for part in parts:
+        joined[top : (top := top + len(part)), left : (left := left + part.shape[1])] = part
+    return [*turns[:-1], joined]
 
 
 def _time_factor(turns: list[Floats], rotation: Floats) -> Floats:
