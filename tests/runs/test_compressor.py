@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import thinstream as ts
-from thinstream.compression import SegmentEncoder
+from thinstream.compression import SegmentEncoder, core
 from thinstream.errors import InputError
 from thinstream.runs import exact
 
@@ -364,6 +364,25 @@ def test_parts_equal_the_whole(key, path, waves):
     np.testing.assert_allclose(
         run["data"][key], np.asarray(run["data"])[key], atol=1e-5, strict=True
     )
+
+
+def test_indexing_in_a_loop_decodes_a_segment_once(path, waves, monkeypatch):
+    run, calls, read = written(path, waves(), every=12, tol=1e-2), [], core.read
+    whole, size = run[:], len(pickle.dumps(run))
+    monkeypatch.setattr(core, "read", lambda *key: calls.append(key) or read(*key))
+    np.testing.assert_allclose([run[step] for step in range(24)], whole, atol=1e-5)
+    for _ in range(2):  # a whole read leaves the kept core as it was
+        np.testing.assert_allclose(run[12:], whole[12:], atol=1e-5)
+    assert len(calls) == 2 and len(pickle.dumps(run)) == size
+
+
+def test_files_are_added_by_name(path, waves, error):
+    np.save(source := path.with_suffix(".npy"), field := waves())
+    with ts.Compressor(path, 1e-2) as out:
+        with pytest.raises(InputError, match="add_files"):
+            out.append(str(source))
+        assert out.add_files([source]) == 0
+    assert error(field, ts.open(path)[:]) <= 1e-2
 
 
 def test_bad_keys(path, waves):

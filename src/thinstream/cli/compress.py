@@ -111,6 +111,8 @@ def _ranks(mpi: bool) -> Iterator[Ranks]:
     ranks = Ranks(comm)
     if mpi and launched > ranks.size:
         raise InputError("this mpiexec belongs to another MPI library than mpi4py uses")
+    if launched > 1 and not mpi and os.environ.get("PMI_RANK", "0") == "0":
+        warn("under mpiexec without --mpi, each rank compresses all of its input")
     try:
         yield ranks
     except (InputError, OSError, MemoryError, Exit) as error:

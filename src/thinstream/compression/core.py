@@ -204,7 +204,10 @@ def read(data: bytes, sizes: Sequence[int], single: bool) -> tuple[Floats, list[
 def expand(
     core: Array, matrices: list[Floats], layout: Layout, box: list[range]
 ) -> Iterator[tuple[range, Array]]:
-    """The cells in `box`, as consecutive blocks of snapshots with their times. Spends `core`."""
+    """The cells in `box`, as consecutive blocks of snapshots with their times.
+
+    This spends `core`, unless it is read-only.
+    """
     parts, crop = layout.select(box)
     rows = [
         like(core, matrix[:rank, part].T)
@@ -217,7 +220,8 @@ def expand(
     snapshot = tuple(matrix.shape[0] for matrix in rows[1:])
     cells, rank = math.prod(snapshot), core.shape[0]
     if rank <= len(box[0]) and rank * cells <= _EXPANDED:  # fewer components than snapshots
-        whole = core if core.shape[1:] == snapshot else empty(core, (rank, *snapshot))
+        spare = core.shape[1:] == snapshot and (namespace(core) is not np or core.flags.writeable)
+        whole = core if spare else empty(core, (rank, *snapshot))
 
         def one(span: slice) -> None:
             whole[span, ...] = multiply(core[span, ...], space)

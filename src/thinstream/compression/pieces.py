@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from thinstream.algebra.arrays import Array, namespace
+from thinstream.algebra.arrays import Array, Floats, namespace
 from thinstream.compression import core
 from thinstream.compression.buffer import Frame, type_beside
 from thinstream.compression.layout import Layout
@@ -19,6 +19,8 @@ from thinstream.compression.wire import Reader, damaged, decode_exact, pack
 EXACT, SINGLE, DOUBLE = range(3)
 _BIAS = 1000  # of the scale's exponent
 _ROUNDED = 1 << 18  # values at a time, so that they reach the reader while still in the cache
+
+Held = dict[Any, tuple[Floats, list[Floats]]]  # cores and factors, by what they were read from
 
 
 class Piece(NamedTuple):
@@ -68,7 +70,7 @@ def write_transformed(
 
 
 def read(
-    data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any], box: list[range]
+    data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any], box: list[range], held: Held | None
 ) -> Iterator[NDArray[Any]]:
     """The non-empty `box` of a piece of `shape`, in consecutive blocks of snapshots."""
     reader = Reader(data)
@@ -84,7 +86,10 @@ def read(
     masks, layout = Masks(reader.blob(), shape), Layout(shape)
     if masks and dtype.kind != "f":
         raise damaged("it has a mask, but its values cannot be missing")
-    tensor, matrices = core.read(reader.blob(), layout.shape, kind == SINGLE)
+    key = reader.blob(), layout.shape, kind == SINGLE
+    tensor, matrices = (held or {}).get(key) or core.read(*key)
+    if held is not None and 2 * math.prod(map(len, box)) < math.prod(shape):
+        tensor.flags.writeable, held[key] = False, (tensor, matrices)
     extra = Reader(reader.blob())
     step, corrections = (extra.real(), list(records_in(extra, shape[0]))) if extra else (0.0, [])
     for times, block in core.expand(tensor, matrices, layout, box):

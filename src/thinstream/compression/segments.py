@@ -173,11 +173,16 @@ def _cast(snapshot: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def decode_blocks(
-    data: bytes, shape: Sequence[int], dtype: DTypeLike, box: Sequence[slice] = ()
+    data: bytes,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    box: Sequence[slice] = (),
+    held: pieces.Held | None = None,
 ) -> Iterator[NDArray[Any]]:
     """The cells in `box` of a segment of `shape`, time first, a few snapshots at a time.
 
-    `box` has a slice with a positive step for each of the leading axes.
+    `box` has a slice with a positive step for each of the leading axes. A small box leaves its
+    decoded cores in `held`, where the next call finds them.
     """
     cells, kind = _ranges(shape, box), np.dtype(dtype)
     reader = Reader(data)
@@ -192,7 +197,8 @@ def decode_blocks(
     for steps, piece in pieces.records_in(reader, shape[0]):
         if times := pieces.within(cells[0], steps):
             sizes = (len(steps), *shape[1:])
-            for block in pieces.read(piece, sizes, kind.newbyteorder("="), [times, *cells[1:]]):
+            native = kind.newbyteorder("=")
+            for block in pieces.read(piece, sizes, native, [times, *cells[1:]], held):
                 yield block.astype(kind, copy=False)
 
 

@@ -1,8 +1,10 @@
 """The MPI ranks that share one decomposition, and where each one's block lies in the grid."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,20 @@ import numpy as np
 from thinstream import mpi
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
+
+
+@cache
+def _abort_if_uncaught() -> None:
+    """End the job when this rank dies of an exception, or the others would wait for it for ever."""
+    from mpi4py.run import set_abort_status
+
+    report = sys.excepthook
+
+    def hook(*error: Any) -> None:
+        report(*error)
+        set_abort_status(1)
+
+    sys.excepthook = hook
 
 
 class Team:
@@ -21,6 +37,8 @@ class Team:
 
     def __init__(self, comm: Any = None) -> None:
         self.comm, self._told = comm, False
+        if comm is not None and comm.size > 1:
+            _abort_if_uncaught()
 
     def _meet(self, failure: Exception | None = None) -> None:
         """Afterwards `_told` says whether this raised, as it then did on every rank."""

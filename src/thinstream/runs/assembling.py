@@ -22,7 +22,9 @@ def fixed(contents: Contents, name: str, box: Box = ()) -> NDArray[Any]:
     return next(blocks(contents, name, contents.head, range(1), box))[0, ...]
 
 
-def blocks(contents: Contents, name: str, segment: Segment, steps: range, box: Box = ()) -> Blocks:
+def blocks(
+    contents: Contents, name: str, segment: Segment, steps: range, box: Box = (), held: Any = None
+) -> Blocks:
     """The `steps` of a segment as they are stored, time first, a few snapshots at a time."""
     variable = contents.layout.variables[name]
     box += (slice(None),) * (len(variable.shape) - len(box))
@@ -38,7 +40,7 @@ def blocks(contents: Contents, name: str, segment: Segment, steps: range, box: B
     for tile in segment.plan[name]:
         if met := _meeting(wanted, tile.cells):
             places.append(met[0])
-            sources.append(decoded(contents, name, segment, tile, steps, met[1]))
+            sources.append(decoded(contents, name, segment, tile, steps, met[1], held))
     pending = [next(source) for source in sources]
     if len(sources) == 1 and pending[0].shape[1:] == shape:
         yield pending.pop()
@@ -70,9 +72,15 @@ def _meeting(wanted: Cells, cells: Cells) -> tuple[Box, Box] | None:
 
 
 def decoded(
-    contents: Contents, name: str, segment: Segment, tile: Tile, steps: range, box: Box = ()
+    contents: Contents,
+    name: str,
+    segment: Segment,
+    tile: Tile,
+    steps: range,
+    box: Box = (),
+    held: Any = None,
 ) -> Blocks:
-    """A box of one tile."""
+    """A box of one tile. `held` is for `decode_blocks`."""
     layout, data = contents.layout, contents.read(segment, name, tile.blob)
     times, shape = slice(steps.start, steps.stop, steps.step), tuple(map(len, tile.cells))
     box = box or (slice(None),) * len(shape)
@@ -89,7 +97,7 @@ def decoded(
         sides = contents.read(segment, name, tile.blob + 1) if gaps.sided else b""
         shape = layout.coded_shape(name, tile.cells)
         box = tuple(part for k, part in enumerate(box) if k != axis)
-        for block in decode_blocks(data, (segment.stored, *shape), gaps.dtype, (times, *box)):
+        for block in decode_blocks(data, (segment.stored, *shape), gaps.dtype, (times, *box), held):
             own, steps = steps[: len(block)], steps[len(block) :]
             far = read_sides(sides, segment.stored, own, shape)[:, *box] if sides else None
             block = gaps.restore(block, far)

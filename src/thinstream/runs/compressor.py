@@ -7,6 +7,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from thinstream.algebra.arrays import to_host
 from thinstream.archive import log
 from thinstream.compression import SEGMENT_MEMORY
 from thinstream.errors import InputError
+from thinstream.formats.fields.joining import open_fields
 from thinstream.formats.fields.layout import TIME, Fields
 from thinstream.formats.fields.overlap import ahead
 from thinstream.runs import feeding, options, placing, snapshots
@@ -132,13 +134,19 @@ class Compressor:
         self._usual = (file.open, kind, last) if plain and last else None
 
     def add_files(
-        self, inputs: Sequence[Fields], progress: Callable[[int], None] = lambda _: None
+        self,
+        files: Sequence[str | os.PathLike[str]] | Sequence[Fields],
+        progress: Callable[[int], None] = lambda _: None,
     ) -> int:
-        """Add the snapshots of `inputs` that the run lacks, and return how many it already held.
+        """Add the snapshots of `files` that the run lacks, and return how many it already held.
 
-        Every rank opens the same inputs and reads its own share. After each block, `progress` is
+        Every rank opens the same files and reads its own share. After each block, `progress` is
         told how many of their snapshots the run holds.
         """
+        inputs: Any = [files] if isinstance(files, str | os.PathLike) else list(files)
+        if inputs and not isinstance(inputs[0], Fields):
+            with self._ranks.agreeing():
+                inputs = open_fields(list(map(Path, inputs)), self._time_dim)
         file = self._called(f"add_files with {sum(fields.length for fields in inputs)} snapshots")
         held = already_held(self._ranks, file.contents, inputs)
         before = len(file)

@@ -38,7 +38,7 @@ def open(path: str | os.PathLike[str], salvage: bool = False) -> Run:
 class Run:
     """A compressed run. `run["u"][5, :10]` reads part of a variable; `len(run)` counts snapshots.
 
-    It holds no file open and nothing decoded, so it can be shared by threads and pickled.
+    It holds no file open, and can be shared by threads and pickled.
     """
 
     def __init__(self, contents: Contents) -> None:
@@ -113,7 +113,9 @@ class Run:
         self.close()
 
     def close(self) -> None:
-        """Nothing is held open; this lets a run stand in for a file."""
+        """Drop what is decoded. Nothing is held open, and the run can still be read."""
+        for variable in self.variables.values():
+            vars(variable).pop("_held", None)
 
     def __repr__(self) -> str:
         names = ", ".join(self.data_names())
@@ -125,8 +127,11 @@ class Run:
 class RunVariable:
     """A lazy array, indexed like NumPy's with integers and slices, in the source's own axis order.
 
-    Indexing gives unpacked values with NaN for fill values; `raw` gives them as stored.
+    Indexing gives unpacked values with NaN for fill values; `raw` gives them as stored. After a
+    small read within one segment, that segment's cores are kept for the next.
     """
+
+    _held: tuple[int, Any] = (0, None)  # a segment's number, and its cores
 
     def __init__(self, contents: Contents, name: str, stored: Variable) -> None:
         self._contents, self.name, self.stored = contents, name, stored
@@ -134,6 +139,9 @@ class RunVariable:
         self.dims: tuple[str, ...] = stored.with_time(stored.dims, contents.layout.time_dim)
         self.shape: tuple[int, ...] = stored.with_time(stored.shape, len(contents))
         self.ndim, self.dtype, self.attrs = len(self.shape), plain.dtype, plain.attrs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_held"}
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -183,14 +191,18 @@ class RunVariable:
 
     def blocks(self, times: range, box: Box = ()) -> Iterator[NDArray[Any]]:
         """What `read` returns, in consecutive blocks of bounded size."""
-        segments = self._contents.segments
+        segments, wanted = self._contents.segments, len(times)
         while times:
             segment = segments[bisect.bisect(segments, times[0], key=lambda s: s.start) - 1]
             own = range(
                 times[0] - segment.start, min(times.stop - segment.start, segment.steps), times.step
             )
+            number, held = self._held
+            if number != segment.number:
+                held = {} if len(own) == wanted else None
+                self._held = (0, None) if held is None else (segment.number, held)
             with self._contents.checked():
-                for block in assembling.blocks(self._contents, self.name, segment, own, box):
+                for block in assembling.blocks(self._contents, self.name, segment, own, box, held):
                     yield block.astype(self.stored.dtype, copy=False)
             times = times[len(own) :]
 

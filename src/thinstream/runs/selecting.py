@@ -29,7 +29,10 @@ def select(run: Run, names: Sequence[str] = (), box: Mapping[str, slice] | None 
         if not isinstance(part, slice) or (part.step is not None and part.step < 1):
             raise InputError(f"{dim} must be a range of indices with a step of at least 1")
         if not range(sizes[dim])[part]:
-            raise InputError(f"the range selects none of the {sizes[dim]} indices of {dim}")
+            raise InputError(
+                f"the range selects none of the {sizes[dim]} indices of {dim}; it counts cells "
+                "from 0, and takes no coordinate values"
+            )
     times = range(len(run))[box.get(run.time_dim, slice(None))]
     variables, boxes = {}, {}
     for name in chosen:

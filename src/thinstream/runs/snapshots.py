@@ -1,6 +1,7 @@
 """What `Compressor.append` is given, as fields: an array, a mapping or an xarray object."""
 
 import datetime
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,6 +22,10 @@ _DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 
 def as_fields(snapshot: Any, time: Any, time_dim: str | None) -> Fields:
     """`time_dim` is the run's name for time, if it has one yet."""
+    if isinstance(snapshot, os.PathLike) or (
+        isinstance(snapshot, str) and os.path.exists(snapshot)
+    ):
+        raise InputError(f"{snapshot} is a path and no snapshot; add_files takes files")
     xr = sys.modules.get("xarray")  # whoever holds an xarray object has imported it
     if xr is not None and isinstance(snapshot, xr.DataArray):
         snapshot = {UNNAMED if snapshot.name is None else snapshot.name: snapshot}
