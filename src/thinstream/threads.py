@@ -6,10 +6,12 @@ started, and BLAS is held to one thread while ours work, so the two never oversu
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from thinstream import settings
 
@@ -70,15 +72,39 @@ def each[Item, Result](job: Callable[[Item], Result], items: Iterable[Item]) -> 
     items = list(items)
     if min(count(), len(items)) < 2 or not _in_use.acquire(blocking=False):
         return [job(item) for item in items]
+    waiting, results = deque(enumerate(items)), [None] * len(items)
+
+    def work() -> None:
+        try:
+            for index, item in _drained(waiting):
+                results[index] = job(item)  # type: ignore[call-overload]
+        finally:  # after an error or an interrupt, no further job starts
+            waiting.clear()
+
     try:
         with _blas().limit(limits=max(1, count() // len(items))):
-            futures = [_pool(count(), os.getpid()).submit(job, item) for item in items]
+            pool = _pool(count() - 1, os.getpid())
+            helpers = [pool.submit(work) for _ in range(min(count(), len(items)) - 1)]
             try:
-                return [future.result() for future in futures]
-            finally:  # no job outlives the call, even after an error or an interrupt
-                wait([future for future in futures if not future.cancel()])
+                work()  # the caller does not wait for a sleeping thread to wake
+            finally:
+                wait(helpers := [helper for helper in helpers if not helper.cancel()])
+            for helper in helpers:
+                helper.result()
+            return cast(list[Result], results)
     finally:
         _in_use.release()
+
+
+def _drained[Item](shared: deque[Item]) -> Iterator[Item]:
+    with suppress(IndexError):
+        while True:
+            yield shared.popleft()
+
+
+def reserved() -> AbstractContextManager[Any]:
+    """Keep the cores for `each`: after a product, BLAS's own threads would go on spinning."""
+    return _blas().limit(limits=1) if count() > 1 else nullcontext()
 
 
 def spans(size: int, least: int) -> list[slice]:
