@@ -18,7 +18,8 @@ from thinstream.tracking import operand, retained, scatter, square, subspace, ta
 def three_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen", 3)
     monkeypatch.setattr(scatter, "_FEWEST_SHARED", 512)
-    monkeypatch.setattr(tall, "_FEWEST_SHARED", 8)
+    monkeypatch.setattr(scatter, "_PILE_BITS", 3)
+    monkeypatch.setattr(tall, "_FEWEST_SHARED", 2048)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -54,30 +55,38 @@ def test_directions_are_left_singular_vectors(rng, width, count):
     np.testing.assert_allclose(rotated @ rotated.T, np.diag(energies), atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(30, 20), (12, 9, 7), (6, 5, 4, 7)])
+@pytest.mark.parametrize(
+    "shape", [(30, 20), (12, 9, 7), (40, 50, 30), (6, 5, 4, 7), (20, 9, 30, 11)]
+)
 def test_contractions(rng, shape, three_threads, device):
     places = drifting(rng, 700, shape).astype(np.int32)
     values, widths = rng.standard_normal(700), (16, 3, 13, 8) if len(shape) > 2 else (16, 24)
     xp = library(device)
     cells, tensor = (
-        operand.Operand(shape, places, values, None, xp).cells,
+        operand.Operand(list(shape), places, values, None, xp).cells,
         summed(places, values, shape),
     )
     bases = [rng.standard_normal(pair) for pair in zip(shape, widths, strict=False)]
     for mode, size in enumerate(shape):
         others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
-        for band in [(0, size), (2, size), (0, 3)][: 1 if len(shape) == 2 else 3]:
-            found = to_host(cells.contract(mode, *band, others))
-            np.testing.assert_allclose(found, expected[slice(*band)], atol=1e-11)
+        form = cells.unfolding(mode, others)
+        bands = [band for share in cells.shares(mode, 64, 1.0, 4) for band in share]
+        for parts in (bands, [slice(0, size)]):
+            found = np.vstack([to_host(form(band)) for band in parts])
+            np.testing.assert_allclose(found, expected, atol=1e-11)
+        if len(shape) == 2:
+            found = cells.product(mode, others[1 - mode], xp.ones(expected.shape))
+            np.testing.assert_allclose(to_host(found), expected, atol=1e-11)
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
-        np.testing.assert_allclose(to_host(cells.sums(mode, size, cells.values)), sums, atol=1e-11)
+        np.testing.assert_allclose(to_host(cells.sums(mode, cells.values)), sums, atol=1e-11)
 
 
 @pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
 def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads, device):
     monkeypatch.setattr(retained, "_LARGE", 0)
-    monkeypatch.setattr(unfolding, "_LARGEST", 1)
+    monkeypatch.setattr(unfolding, "_HELD", 1)
+    monkeypatch.setattr(operand, "BAND", 1)
     model, total = ts.StreamingTucker((3,) * len(shape), device=device), np.zeros(shape)
     model.update(total)
     for coords in np.split(drifting(rng, 450, shape), 3):
@@ -98,9 +107,15 @@ class StrictTensor:
     def energies(self, mode):
         return strict.asarray(np.sum(tensors.unfolded(self.tensor, mode) ** 2, axis=1))
 
-    def contract(self, mode, bases, band=None):
+    def product(self, mode, basis, out):
+        return self.unfolding(mode, [basis, basis])(slice(None))
+
+    def shares(self, mode, columns):
+        return [[slice(0, 5), slice(5, self.shape[mode])]]
+
+    def unfolding(self, mode, bases):
         projected = tensors.projected(self.tensor, list(map(np.from_dlpack, bases)), mode)
-        return strict.asarray(np.ascontiguousarray(tensors.unfolded(projected, mode)))
+        return lambda band: strict.asarray(tensors.unfolded(projected, mode)[band].copy())
 
 
 @pytest.mark.parametrize("shape", [(40, 30), (15, 12, 10)])

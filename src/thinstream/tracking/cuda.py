@@ -1,12 +1,15 @@
 """`scatter.SparseCells` on a GPU."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import cupy
 
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.devices import cuda_kernel
 
+_BAND = 1 << 27  # numbers
 _RUN = 32  # cells a thread
 
 # A thread has one column of a run of cells. These are sorted by row, so it seldom writes.
@@ -31,22 +34,35 @@ _CONTRACT = """
 class DeviceCells:
     """`values` at the slots `places`. Sums are in no fixed order, so their last bits vary."""
 
-    def __init__(self, places: Integers, values: Floats) -> None:
-        self.places, self.values = cupy.asarray(places), cupy.asarray(values)
+    def __init__(self, shape: list[int], places: Integers, values: Floats) -> None:
+        self.shape, self.places, self.values = shape, cupy.asarray(places), cupy.asarray(values)
         self._sorted: dict[int, tuple[Array, Array]] = {}
 
-    def sums(self, mode: int, size: int, weights: Array) -> Array:
-        out = cupy.zeros(size)
+    def sums(self, mode: int, weights: Array) -> Array:
+        out = cupy.zeros(self.shape[mode])
         cupy.add.at(out, self.places[:, mode], weights)
         return out
 
-    def contract(self, mode: int, first: int, end: int, bases: dict[int, Array]) -> Array:
+    def shares(self, mode: int, columns: int, row_cost: float, rows: int) -> list[list[slice]]:
+        size, step = self.shape[mode], max(_BAND // columns, 1)
+        return [[slice(first, min(first + step, size)) for first in range(0, size, step)]]
+
+    def product(self, mode: int, basis: Array, out: Array) -> Array:
+        out[...] = self._contract(mode, {1 - mode: basis}, slice(0, len(out)))
+        return out
+
+    def unfolding(self, mode: int, bases: dict[int, Array]) -> Callable[[slice], Array]:
+        return partial(
+            self._contract, mode, {k: cupy.ascontiguousarray(b) for k, b in bases.items()}
+        )
+
+    def _contract(self, mode: int, bases: dict[int, Array], band: slice) -> Array:
         if mode not in self._sorted:
             order = cupy.argsort(self.places[:, mode])
             self._sorted[mode] = self.places[order], self.values[order]
-        places, values = self._sorted[mode]
-        band = slice(*cupy.searchsorted(places[:, mode], cupy.array([first, end], "i4")).tolist())
-        places, values, count = places[band], values[band], places.shape[1]
+        (places, values), first, end = self._sorted[mode], band.start, band.stop
+        cells = slice(*cupy.searchsorted(places[:, mode], cupy.array([first, end], "i4")).tolist())
+        places, values, count = places[cells], values[cells], places.shape[1]
         widths = {axis: basis.shape[1] for axis, basis in bases.items()}
         out = cupy.zeros((end - first, math.prod(widths.values())))
         body = _CONTRACT.format(

@@ -1,5 +1,6 @@
 """The retained tensor as a refresh sees it: something to multiply by."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,9 @@ import numpy as np
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.dense import DensePart
-from thinstream.tracking.scatter import SparseCells
+from thinstream.tracking.scatter import BAND, SparseCells
+
+_ROW_COST = 4.0  # multiplying by a row of an unfolding, in cells added to it
 
 
 class Operand:
@@ -27,11 +30,11 @@ class Operand:
         self.shape = shape
         self.cells: Any
         if xp is np:
-            self.cells = SparseCells(places, values)
+            self.cells = SparseCells(shape, places, values)
         else:
             from thinstream.tracking.cuda import DeviceCells
 
-            self.cells = DeviceCells(places, values)
+            self.cells = DeviceCells(shape, places, values)
         values = self.cells.values
         self._squares = values * values
         self.gross2 = self.norm2 = float(self._squares.sum())
@@ -48,7 +51,7 @@ class Operand:
 
     def energies(self, mode: int) -> Array:
         """The squared norm of each slice along `mode`."""
-        out = self.cells.sums(mode, self.shape[mode], self._squares)
+        out = self.cells.sums(mode, self._squares)
         if self.core is not None:
             matrix, factor = unfold(self.core, mode), self.factors[mode]
             if factor is None:
@@ -57,20 +60,43 @@ class Operand:
                 out[self.rows[mode]] += ((factor @ (matrix @ matrix.T)) * factor).sum(axis=1)
         return out
 
-    def contract(self, mode: int, bases: list[Array], band: slice | None = None) -> Array:
-        """The unfolding along `mode`, or a `band` of its rows, with the other modes projected."""
-        others = [axis for axis in range(len(bases)) if axis != mode]
-        first, end = (band.start, band.stop) if band else (0, self.shape[mode])
-        out = self.cells.contract(mode, first, end, {axis: bases[axis] for axis in others})
+    def product(self, mode: int, basis: Array, out: Array) -> Array:
+        """A matrix, or for mode 1 its transpose, times `basis`, written to `out`."""
+        self.cells.product(mode, basis, out)
         if self.core is not None:
-            core = self.core
-            for axis in others:
-                basis, factor = bases[axis][self.rows[axis]].T, self.factors[axis]
-                core = mode_dot(core, basis if factor is None else basis @ factor, axis)
-            matrix, factor = unfold(core, mode), self.factors[mode]
-            slots = self.rows[mode]
-            inside = (slots >= first) & (slots < end) if band else slice(None)
-            out[slots[inside] - first] += (
-                matrix[inside] if factor is None else factor[inside] @ matrix
-            )
+            matrix, factor = self._projected_core(mode, [basis, basis]), self.factors[mode]
+            out[self.rows[mode]] += matrix if factor is None else factor @ matrix
         return out
+
+    def shares(self, mode: int, columns: int) -> list[list[slice]]:
+        """For each thread, the bands in which to form an unfolding and multiply by it."""
+        # A dense part is searched once a band, and so wants few.
+        numbers = BAND if self.core is None else 128 * BAND
+        return self.cells.shares(mode, columns, _ROW_COST, max(numbers // columns, 16))
+
+    def unfolding(self, mode: int, bases: list[Array]) -> Callable[[slice], Array]:
+        """What gives a band of the unfolding along `mode`, with the other modes projected."""
+        of_cells = self.cells.unfolding(mode, {k: b for k, b in enumerate(bases) if k != mode})
+        if self.core is None:
+            return of_cells
+        matrix, factor, slots = (
+            self._projected_core(mode, bases),
+            self.factors[mode],
+            self.rows[mode],
+        )
+
+        def with_dense(band: slice) -> Array:
+            out, inside = of_cells(band).copy(), (slots >= band.start) & (slots < band.stop)
+            part = matrix[inside] if factor is None else factor[inside] @ matrix
+            out[slots[inside] - band.start] += part
+            return out
+
+        return with_dense
+
+    def _projected_core(self, mode: int, bases: list[Array]) -> Array:
+        core = self.core
+        for axis, (basis, factor) in enumerate(zip(bases, self.factors, strict=True)):
+            if axis != mode:
+                rows = basis[self.rows[axis]].T
+                core = mode_dot(core, rows if factor is None else rows @ factor, axis)
+        return unfold(core, mode)

@@ -7,7 +7,6 @@ import numpy as np
 from thinstream import threads
 from thinstream.algebra import Tucker, small
 from thinstream.algebra.arrays import Floats, Integers
-from thinstream.algebra.lanes import padded_zeros
 from thinstream.algebra.products import unfold
 from thinstream.tracking import higher
 from thinstream.tracking.changes import Cells
@@ -63,11 +62,12 @@ def projected(cells: Cells, mode: int, factors: list[Floats], ids: list[Integers
         if axis != mode:
             wanted, inverse = np.unique_inverse(cells.coords[:, axis])
             _, found, rows = np.intersect1d(wanted, numbers, True, return_indices=True)
-            bases[axis] = padded_zeros(len(wanted), max(factor.shape[1], 1))
+            bases[axis] = np.zeros((len(wanted), max(factor.shape[1], 1)))
             bases[axis][found, : factor.shape[1]], places[:, axis] = factor[rows], inverse
-    size, sparse = cells.shape[mode], SparseCells(places, cells.values.astype(float))
-    widths = [basis.shape[1] for basis in bases.values()]
-    tensor = sparse.contract(mode, 0, size, bases).reshape(size, *widths)
+    size = cells.shape[mode]
+    shape = [len(bases[axis]) if axis in bases else size for axis in range(len(factors))]
+    unfolding = SparseCells(shape, places, cells.values.astype(float)).unfolding(mode, bases)
+    tensor = unfolding(slice(0, size)).reshape(size, *(basis.shape[1] for basis in bases.values()))
     tensor = higher.leading(tensor, [size, *(factors[axis].shape[1] for axis in bases)])
     return np.moveaxis(tensor, 0, mode)
 

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra import CP, Tucker
 from thinstream.algebra.arrays import Floats, Integers, to_host
-from thinstream.algebra.lanes import padded
+from thinstream.algebra.lanes import aligned, padded
 from thinstream.algebra.products import mode_dot
 from thinstream.compiling import unchecked
 from thinstream.errors import InputError
@@ -43,6 +44,12 @@ def _entries() -> tuple[Callable[..., int], Callable[..., bool]]:
         ),
         unchecked(kernels.evaluate, whole, vector, matrix, state, whole, whole, matrix, matrix),
     )
+
+
+def _aligned_copy(array: Floats) -> Floats:
+    copy = aligned(array.shape, np.empty)
+    copy[...] = array
+    return copy
 
 
 class Retained:
@@ -286,7 +293,8 @@ class Retained:
             )
             gross2 = norm2
         if norm2 < subspace.SMALLEST:
-            core, norm2, gross2 = self._refit(bases, goal, seed)
+            with nullcontext() if dense else threads.reserved():
+                core, norm2, gross2 = self._refit(bases, goal, seed)
         fit.core(at.BASE)[...] = leading(core, self.ranks)
         kernels.restart(self._state, fit.cores, cells.weights[at.MOVED], norm2, gross2)
         fit.note_spectra(core)
@@ -304,7 +312,9 @@ class Retained:
         if data.gross2 == 0:
             self.fit.rows[:] = self.fit.live[:] = 0
             return np.zeros(self.fit.widths), 0.0, 0.0
-        start, norms = list(map(xp.asarray, bases)), (data.norm2, data.gross2)
+        # Copies, so that an interrupt leaves the model whole.
+        start = list(map(_aligned_copy if xp is np else xp.asarray, bases))
+        norms = (data.norm2, data.gross2)
         first, (_, *others), core = subspace.refit(
             data, start, live, self.ranks, data.energies(0), norms, goal, seed
         )

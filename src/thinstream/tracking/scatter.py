@@ -1,17 +1,31 @@
 """Products of sparse cells with bases, on the host. cuda.py has the same for a GPU."""
 
 import math
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
-from thinstream.algebra.lanes import WIDTH, add_scaled, load, padded, padded_zeros, spread, store
+from thinstream.algebra.lanes import (
+    WIDTH,
+    add_scaled,
+    load,
+    padded,
+    padded_zeros,
+    prefetch,
+    spread,
+    store,
+)
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.compiling import kernel
 
 _FEWEST_SHARED = 1 << 20  # multiplications a thread
+BAND = 1 << 16  # numbers that stay in the second-level cache
+_AHEAD = 12  # cells between asking memory for a row and reading it
+_PILE_BITS = 10  # cells are dealt to at most 2 ** 10 piles, so that the writes stay in the cache
 _MODE, _START, _STRIDE, _COLUMNS = range(4)  # of `flatten`'s table
 
 
@@ -22,7 +36,9 @@ def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: A
     if width == 2 * WIDTH:  # the usual ranks, with no inner loop
         for cell in range(len(places)):
             to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
-            value = values[cell]
+            value, later = values[cell], places[min(cell + _AHEAD, len(places) - 1), 1 - mode]
+            prefetch(basis, later, 0)
+            prefetch(basis, later, WIDTH)
             add_scaled(out, to, value, basis, start)
             add_scaled(out, to + WIDTH, value, basis, start + WIDTH)
         return
@@ -34,20 +50,20 @@ def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: A
 
 @kernel(allocates=False)
 def scatter_tensor(
-    out: Array, scratch: Array, share: Any, places: Array, values: Array, mode: int, others: Array,
+    out: Array, scratch: Array, first: int, places: Array, values: Array, mode: int, others: Array,
     rows: Array,
 ) -> None:  # fmt: skip
     """Add each cell's value, times the Kronecker product of its other rows, to its row of `out`.
 
-    `share` is the first slot of `out`, and which of how many interleaved sets of rows to fill.
-    `others` and `rows` come from `flatten`. Vectors run past the end of what they add, with zeros,
-    so the rows of `out` and the two of `scratch` have `WIDTH` columns to spare.
+    `out` starts at slot `first`, and `others` and `rows` come from `flatten`. Vectors run past the
+    end of what they add, with zeros, so `out` and the two rows of `scratch` have columns to spare.
     """
-    first, part, parts = share
     for cell in range(len(places)):
         row = np.uint64(places[cell, mode] - first)
-        if row >= np.uint64(len(out)) or (parts > 1 and np.uint32(row) % np.uint32(parts) != part):
+        if row >= np.uint64(len(out)):
             continue
+        for other in range(len(others)):
+            prefetch(rows, 0, _start(others, other, places, min(cell + _AHEAD, len(places) - 1)))
         source, top, count = rows, 0, others[-1, _COLUMNS]
         start = _start(others, len(others) - 1, places, cell)
         for other in range(len(others) - 2, 0, -1):
@@ -80,80 +96,129 @@ def accumulate(out: Array, places: Array, mode: int, values: Array) -> None:
         out[places[cell, mode]] += values[cell]
 
 
+@kernel()
+def _deal(places: Array, values: Array, mode: int, shift: int, size: int) -> Any:
+    """The cells, in stable order of their slot in `mode` less its last `shift` bits.
+
+    Returns their places and values, and where each such pile of the `size` slots starts.
+    """
+    starts = np.zeros((size >> shift) + 3, np.int64)
+    for cell in range(len(places)):
+        starts[np.uint64(places[cell, mode] >> shift) + np.uint64(2)] += 1
+    for pile in range(2, len(starts)):
+        starts[pile] += starts[pile - 1]
+    moved, weights = np.empty(places.shape, np.int32), np.empty(len(values))
+    for cell in range(len(places)):
+        next_pile = np.uint64(places[cell, mode] >> shift) + np.uint64(1)
+        to = np.uint64(starts[next_pile])
+        starts[next_pile] += 1
+        weights[to] = values[cell]
+        for axis in range(places.shape[1]):
+            moved[to, axis] = places[cell, axis]
+    return moved, weights, starts
+
+
 class SparseCells:
-    """`values` at the slots `places`."""
+    """`values` at the slots `places`, in a tensor of `shape`."""
 
-    def __init__(self, places: Integers, values: Floats) -> None:
-        self.places, self.values = places, values
-        self._fibres: dict[int, Integers] = {}  # the unfolding along a mode, transposed
+    def __init__(self, shape: list[int], places: Integers, values: Floats) -> None:
+        self.shape, self.places, self.values = shape, places, values
+        self._piles: dict[int, tuple[Integers, Floats, Integers]] = {}
+        self._unfolded: dict[int, SparseCells] = {}
 
-    def sums(self, mode: int, size: int, weights: Floats) -> Floats:
+    def sums(self, mode: int, weights: Floats) -> Floats:
         """The total weight of the cells in each slice along `mode`."""
-        out = np.zeros(size)
+        out = np.zeros(self.shape[mode])
         accumulate(out, self.places, mode, weights)
         return out
 
-    def contract(self, mode: int, first: int, end: int, bases: dict[int, Floats]) -> Floats:
-        """Rows `first` to `end` of the unfolding, with each other mode projected on its basis."""
-        if len(bases) == 1:
-            return _matrix_product(self.places, self.values, mode, end, bases[1 - mode])
+    def _shift(self, mode: int) -> int:
+        return max(self.shape[mode].bit_length() - _PILE_BITS, 0)
+
+    def _dealt(self, mode: int) -> tuple[Integers, Floats, Integers]:
+        def deal(axis: int) -> tuple[Integers, Floats, Integers]:
+            return _deal(self.places, self.values, axis, self._shift(axis), self.shape[axis])
+
+        if mode not in self._piles:  # a refresh will want the others too
+            modes = range(len(self.shape)) if len(self.values) > _FEWEST_SHARED / 16 else [mode]
+            self._piles |= zip(modes, threads.each(deal, modes), strict=True)
+        return self._piles[mode]
+
+    def _within(self, mode: int, band: slice) -> tuple[Integers, Floats]:
+        if band == slice(0, self.shape[mode]):
+            return self.places, self.values
+        (places, values, starts), shift = self._dealt(mode), self._shift(mode)
+        cells = slice(starts[band.start >> shift], starts[(band.stop - 1 >> shift) + 1])
+        return places[cells], values[cells]
+
+    def shares(self, mode: int, columns: int, row_cost: float, rows: int) -> list[list[slice]]:
+        """For each thread, bands of about `rows` slots, each of which costs `row_cost` cells."""
+        size, shift = self.shape[mode], self._shift(mode)
+        work = (len(self.values) + row_cost * size) * columns
+        count, edges = len(threads.spans(int(work), _FEWEST_SHARED)), [0, size]
+        if count > 1:
+            starts = self._dealt(mode)[2]
+            costs = (starts + (np.arange(len(starts)) << shift) * row_cost) * columns
+            cuts = np.searchsorted(costs, work * np.arange(1, count) / count) << shift
+            edges = np.unique(np.r_[0, cuts.clip(max=size), size]).tolist()
+        step = max(rows >> shift, 1) << shift
+        return [
+            [slice(first, min(first + step, end)) for first in range(start, end, step)]
+            for start, end in pairwise(edges)
+        ]
+
+    def product(self, mode: int, basis: Floats, out: Floats) -> Floats:
+        """A matrix, or for mode 1 its transpose, times the padded `basis`, written to `out`."""
+
+        def fill(bands: list[slice]) -> None:
+            for band in bands:
+                out[band] = 0.0
+                scatter_matrix(out, *self._within(mode, band), mode, basis)
+
+        columns = basis.shape[1]
+        whole = (
+            threads.count() == 1 and out.size < 32 * BAND
+        )  # then dealing costs more than it saves
+        threads.each(fill, self.shares(mode, columns, 0.5, len(out) if whole else BAND // columns))
+        return out
+
+    def unfolding(self, mode: int, bases: dict[int, Floats]) -> Callable[[slice], Floats]:
+        """What gives a band of the unfolding, with each other mode projected on its basis."""
         columns = math.prod(basis.shape[1] for basis in bases.values())
-        longest = max(bases, key=lambda axis: len(bases[axis]))
-        sizes = {k: len(bases[k]) if k != mode else end for k in range(len(bases) + 1)}
-        between = math.prod(sizes.values()) // max(sizes[longest], 1)
+        longest = max(bases, key=self.shape.__getitem__)
+        between = math.prod(self.shape) // max(self.shape[longest], 1)
         between *= padded(bases[longest].shape[1])
-        cheap = between < min(len(self.values) * columns / 8, max(8 * len(self.values), 1 << 22))
-        if cheap and not first and self.places[:, mode].max(initial=0) < end:
-            return self._through_dense(mode, longest, sizes, bases)
-        out, (layout, rows) = padded_zeros(end - first, columns + WIDTH - 1), flatten(bases)
-        parts = len(threads.spans(len(self.values) * columns, 4 * _FEWEST_SHARED))
+        room = min(len(self.values) * columns / 8, max(8 * len(self.values), 1 << 22))
+        if len(bases) == 1 or between < room:
+            return self._through_dense(mode, longest, bases).__getitem__
+        layout, rows = flatten(bases)
 
-        def fill(part: int) -> None:
-            scratch, share = padded_zeros(2, columns + WIDTH), (first, part, parts)
-            scatter_tensor(out, scratch, share, self.places, self.values, mode, layout, rows)
+        def fill(band: slice) -> Floats:
+            out = padded_zeros(band.stop - band.start, columns + WIDTH - 1)
+            scratch = padded_zeros(2, columns + WIDTH)
+            scatter_tensor(out, scratch, band.start, *self._within(mode, band), mode, layout, rows)
+            return out[:, :columns]
 
-        threads.each(fill, range(parts))
-        return out[:, :columns]
+        return fill
 
-    def _through_dense(
-        self, mode: int, longest: int, sizes: dict[int, int], bases: dict[int, Floats]
-    ) -> Floats:
-        """`contract`, where projecting the `longest` mode leaves a small dense tensor."""
-        rest = {axis: size for axis, size in sizes.items() if axis != longest}
-        if longest not in self._fibres:
-            pairs = self._fibres[longest] = np.zeros((len(self.values), 2), np.int32)
+    def _through_dense(self, mode: int, longest: int, bases: dict[int, Floats]) -> Floats:
+        """The whole unfolding, where projecting the `longest` mode leaves a small dense tensor."""
+        rest = {axis: size for axis, size in enumerate(self.shape) if axis != longest}
+        shape, width = [math.prod(rest.values()), self.shape[longest]], bases[longest].shape[1]
+        if longest not in self._unfolded:
+            pairs = np.zeros((len(self.values), 2), np.int32)
             pairs[:, 1], fibres = self.places[:, longest], pairs[:, 0]
             for axis, size in rest.items():
                 fibres *= size
                 fibres += self.places[:, axis]
-        width = bases[longest].shape[1]
-        basis = padded_zeros(sizes[longest], width)
+            self._unfolded[longest] = SparseCells(shape, pairs, self.values)
+        basis = padded_zeros(shape[1], width)
         basis[:, :width] = bases[longest]
-        count = math.prod(rest.values())
-        tensor = _matrix_product(self._fibres[longest], self.values, 0, count, basis)
-        tensor = tensor.reshape(*rest.values(), -1)
-        for place, axis in sorted(enumerate(rest), key=lambda pair: -sizes[pair[1]]):
+        tensor = self._unfolded[longest].product(0, basis, padded_zeros(shape[0], width))
+        tensor = tensor.reshape(*rest.values(), basis.shape[1])
+        for place, axis in sorted(enumerate(rest), key=lambda pair: -rest[pair[1]]):
             tensor = tensor if axis == mode else mode_dot(tensor, bases[axis].T, place)
         return unfold(np.moveaxis(tensor[..., :width], -1, longest), mode)
-
-
-def _matrix_product(
-    places: Integers, values: Floats, mode: int, size: int, basis: Floats
-) -> Floats:
-    """A cell is quick, so each thread sums its own, and the sums are added."""
-    columns = basis.shape[1]
-
-    def part(span: slice) -> Floats:
-        out = padded_zeros(size, columns)
-        scatter_matrix(out, places[span], values[span], mode, basis)
-        return out
-
-    fewest = max(_FEWEST_SHARED // columns, size // 2)
-    out, *others = threads.each(part, threads.spans(len(values), fewest))
-    if others:
-        bands = threads.spans(size, _FEWEST_SHARED // columns)
-        threads.each(lambda at: [np.add(out[at], other[at], out[at]) for other in others], bands)
-    return out
 
 
 def flatten(bases: dict[int, Array]) -> tuple[Integers, Array]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.algebra.arrays import Array, Floats, Integers, namespace
 from thinstream.algebra.products import unfold
 from thinstream.compiling import compiled_as, kernel, shared
 from thinstream.tracking import higher, tall
@@ -36,8 +36,8 @@ def _contract_cells(data: Any, mode: int, out: Array, basis: Array) -> Array:
 
 @compiled_as(_contract_cells)
 def _contract(data: Any, mode: int, out: Array, basis: Array) -> Array:
-    """A times the other mode's `basis`. `out` may be overwritten."""
-    return data.contract(mode, [basis, basis])
+    """A times the other mode's `basis`. The result is written to `out`."""
+    return data.product(mode, basis, out)
 
 
 @kernel()
@@ -118,9 +118,9 @@ def _filtered(data: Any, bases: Any, core: Array, rank: int) -> Any:
     if len(bases) > 2 or (edge := values[rank + 1]) <= 0.2 * values[rank - 1]:
         return bases
     growth = math.acosh(max(2 * values[0] / edge - 1, 1.0))
-    (left, now), before = bases, None
+    (left, now), before, xp = bases, None, namespace(bases[0])
     for _ in range(int(_DIGITS / max(growth, _DIGITS / _DEGREE))):
-        after = data.contract(1, [data.contract(0, [now, now])] * 2)
+        after = data.product(1, data.product(0, now, left), xp.empty_like(now))
         after *= 2 / edge
         after -= now
         if before is not None:

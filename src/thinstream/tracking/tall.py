@@ -16,19 +16,20 @@ from thinstream.algebra.lanes import WIDTH, load, spread, store, total
 from thinstream.compiling import compiled_as, kernel, shared
 from thinstream.tracking.square import NARROW, cholesky
 
-_FEWEST_SHARED = 20_000  # rows a thread
+_FEWEST_SHARED = 1 << 21  # multiplications a thread
 _CACHED = 128  # rows
 _U1, _U2 = np.uint64(1), np.uint64(2)  # unsigned, to spare a test of the sign
 
 
 def _narrow(block: Array) -> bool:
-    return isinstance(block, np.ndarray) and block.shape[1] <= NARROW
+    return block.shape[1] <= NARROW
 
 
 def _in_bands(job: Callable[[slice], Any], block: Array) -> list[Any]:
-    if len(block) < 2 * _FEWEST_SHARED:
+    fewest = _FEWEST_SHARED // block.shape[1] ** 2 + 1
+    if len(block) < 2 * fewest:
         return [job(slice(None))]
-    return threads.each(job, threads.spans(len(block), _FEWEST_SHARED))
+    return threads.each(job, threads.spans(len(block), fewest))
 
 
 @kernel()
@@ -59,9 +60,10 @@ def _gram(block: Array) -> Array:
 @compiled_as(_gram)
 def gram(block: Array) -> Floats:
     """block' block, on the host."""
-    if _narrow(block):
-        return reduce(np.add, _in_bands(lambda band: _gram(block[band]), block))
-    return np.ascontiguousarray(to_host(block.T @ block))
+    if not isinstance(block, np.ndarray):
+        return np.ascontiguousarray(to_host(block.T @ block))
+    square = _gram if _narrow(block) else lambda rows: rows.T @ rows
+    return reduce(np.add, _in_bands(lambda band: square(block[band]), block))
 
 
 @kernel()

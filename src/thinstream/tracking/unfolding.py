@@ -1,12 +1,13 @@
 """The unfolding of a projected tensor, which is formed a band at a time if it is large."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Protocol
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, namespace
 
-_LARGEST = 1 << 23  # numbers
+_HELD = 1 << 21  # numbers
 
 
 class Contractible(Protocol):
@@ -17,29 +18,46 @@ class Contractible(Protocol):
 
     def energies(self, mode: int) -> Array: ...
 
-    def contract(self, mode: int, bases: list[Array], band: slice | None = None) -> Array: ...
+    def product(self, mode: int, basis: Array, out: Array) -> Array: ...
+
+    def shares(self, mode: int, columns: int) -> list[list[slice]]: ...
+
+    def unfolding(self, mode: int, bases: list[Array]) -> Callable[[slice], Array]: ...
 
 
 class Unfolding:
-    """P, which has a row for each slot of `mode` and a column for each choice of other columns."""
+    """P, which has a row for each slot of `mode` and a column for each choice of other columns.
+
+    Unless P is small, forming a band again in the cache costs less than fetching it from memory.
+    """
 
     def __init__(self, data: Contractible, mode: int, bases: list[Array]) -> None:
-        self.data, self.mode, self.bases = data, mode, list(bases)
         columns = math.prod(basis.shape[1] for axis, basis in enumerate(bases) if axis != mode)
-        self._step = max(1, max(_LARGEST, 4 * data.size) // columns)
-        self._whole = data.contract(mode, bases) if data.shape[mode] <= self._step else None
+        self._form, self._shares = data.unfolding(mode, bases), data.shares(mode, columns)
+        self._holds = data.shape[mode] * columns <= max(_HELD, 8 * data.size)
+        self._held: dict[int, Array] = {}
 
-    def _bands(self) -> Iterator[tuple[slice, Array]]:
-        size = self.data.shape[self.mode]
-        if self._whole is not None:
-            yield slice(0, size), self._whole
-            return
-        for start in range(0, size, self._step):
-            band = slice(start, min(start + self._step, size))
-            yield band, self.data.contract(self.mode, self.bases, band)
+    def _band(self, band: slice) -> Array:
+        part = self._held.get(band.start)
+        if part is None:
+            part = self._form(band)
+        if self._holds:
+            self._held[band.start] = part
+        return part
 
     def transposed_times(self, block: Array) -> Array:
-        return sum(part.T @ block[band, :] for band, part in self._bands())
+        def total(bands: list[slice]) -> Array:
+            return sum(self._band(band).T @ block[band, :] for band in bands)
+
+        return sum(threads.each(total, self._shares))
 
     def times(self, rows: Array) -> Array:
-        return namespace(rows).concat([part @ rows for _, part in self._bands()])
+        size, xp = self._shares[-1][-1].stop, namespace(rows)
+        out = xp.empty((size, rows.shape[1]), dtype=rows.dtype, device=rows.device)
+
+        def fill(bands: list[slice]) -> None:
+            for band in bands:
+                out[band, :] = self._band(band) @ rows
+
+        threads.each(fill, self._shares)
+        return out
