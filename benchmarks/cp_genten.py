@@ -117,7 +117,7 @@ def apart(job: Callable[..., Any], *arguments: Any) -> Any:
 
 def run(stream: Stream, init: ts.CP, settings: Settings) -> tuple[ts.CP, float]:
     """Continue `init` over the slices that it does not cover. Return it and the seconds a slice."""
-    model, seconds = apart(_online_gcp, stream, init, settings)
+    model, seconds = apart(online_gcp, stream, init, settings)
     return _with_best_offset(stream, model, settings["stream"].get("eps")), seconds
 
 
@@ -139,14 +139,14 @@ def _with_best_offset(stream: Stream, model: ts.CP, eps: float | None) -> ts.CP:
     return ts.CP(np.append(model.weights, min(np.logspace(-10, -1, 19), key=loss)), factors)
 
 
-def _online_gcp(stream: Stream, init: ts.CP, settings: Settings) -> tuple[ts.CP, float]:
+def online_gcp(stream: Stream, init: ts.CP, settings: Settings) -> tuple[ts.CP, float]:
     import pygenten as gt
 
     warm = len(init.factors[-1])
 
     def convert(x: Any) -> Any:
         if stream.loss == "gaussian":
-            return gt.Tensor(np.asfortranarray(x[..., np.newaxis]), copy=True)
+            return gt.Tensor(np.asfortranarray(x[..., np.newaxis], float), copy=True)
         if isinstance(x, np.ndarray):
             x = ts.Events(np.argwhere(x), x[x != 0])
         coords = np.pad(x.coords, [(0, 0), (0, 1)]).astype(np.uint64, order="C")

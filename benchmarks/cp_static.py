@@ -16,7 +16,7 @@ import numpy as np
 import thinstream as ts
 from benchmarks import cp_streams
 from benchmarks.cp_genten import apart
-from benchmarks.cp_streams import Stream, planted_counts, planted_gaussian
+from benchmarks.cp_streams import Stream, planted_counts, planted_dense, planted_gaussian
 from benchmarks.harness import DATA, print_table
 from thinstream.gcp import evaluation, reading
 
@@ -85,17 +85,6 @@ def tensorly(tensor: Any, rank: int, loss: str) -> tuple[ts.CP, float]:
     return ts.CP(*model), seconds
 
 
-def _drawn(loss: str) -> Stream:
-    rng = np.random.default_rng(0)
-    if loss == "gamma":
-        m = ts.CP(np.ones(5), [rng.gamma(1, size=(n, 5)) for n in (40, 50, 60)]).to_dense()
-        data = m * rng.gamma(4, 1 / 4, m.shape)
-    else:
-        m = ts.CP(np.ones(5), [rng.standard_normal((n, 5)) for n in (40, 50, 60)]).to_dense()
-        data = (rng.random(m.shape) < 1 / (1 + np.exp(-m))).astype(float)
-    return Stream("planted", loss, 5, (40, 50), list(data))
-
-
 def _single(stream: Stream) -> Stream:
     stream.slices = [x.astype(np.float32) for x in stream.slices]
     return stream
@@ -117,8 +106,8 @@ CASES: dict[str, tuple[Callable[[Path], Stream], str | None, tuple[Fit, ...]]] =
     "flights": (partial(cp_streams.flights, days=100), None, SPARSE),
     "sparse": (lambda data: planted_counts((2000, 2000, 50), 5000, 8, 8), None, (genten,)),
     "chicago": (partial(cp_streams.chicago, rank=16, days=100), None, (genten,)),
-    "gamma": (lambda data: _drawn("gamma"), None, SPARSE),
-    "logit": (lambda data: _drawn("bernoulli-logit"), None, (pyttb,)),
+    "gamma": (lambda data: planted_dense((50, 60), 5, 40, "gamma", 0), None, SPARSE),
+    "logit": (lambda data: planted_dense((50, 60), 5, 40, "bernoulli-logit", 0), None, (pyttb,)),
 }
 
 

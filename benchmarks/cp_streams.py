@@ -142,6 +142,30 @@ def planted_gaussian(
     return Stream(name, "gaussian", rank, shape, slices, ts.CP(np.ones(rank), [*factors, time]))
 
 
+def planted_dense(shape: tuple[int, ...], rank: int, count: int, loss: str, seed: int) -> Stream:
+    """Dense slices, drawn from the distribution that `loss` stands for."""
+    rng = np.random.default_rng(seed)
+    draw = rng.standard_normal if loss == "bernoulli-logit" else rng.standard_exponential
+    truth = ts.CP(np.full(rank, 0.1 if loss == "bernoulli" else 1.0), [])
+    truth.factors.extend(draw((n, rank)) for n in (*shape, count))
+    m = truth.to_dense()
+    match loss:
+        case "poisson":
+            data = rng.poisson(m)
+        case "bernoulli" | "bernoulli-logit":
+            data = rng.random(m.shape) < 1 - 1 / (1 + (m if loss == "bernoulli" else np.exp(m)))
+        case "rayleigh":
+            data = rng.rayleigh(m * np.sqrt(2 / np.pi))
+        case "negative-binomial":
+            data = rng.negative_binomial(1, 1 / (1 + m))
+        case "huber":
+            data = m + rng.standard_t(2, m.shape)
+        case _:
+            data = m * rng.gamma(4, 1 / 4, m.shape)
+    slices = list(np.moveaxis(data, -1, 0).astype(float, order="C"))
+    return Stream(f"planted dense {' x '.join(map(str, shape))}", loss, rank, shape, slices, truth)
+
+
 def match_score(truth: ts.CP, model: ts.CP) -> float:
     """The factor match score: the mean product of cosines, over the best pairing of components."""
     from scipy.optimize import linear_sum_assignment

@@ -167,6 +167,12 @@ def test_cp_als_recovers_an_exact_tensor(order, nonnegative, planted):
     assert not nonnegative or min(a.min() for a in found.factors) >= 0
 
 
+def test_cp_als_finds_components_thirty_times_weaker(rng):
+    truth = ts.CP(np.geomspace(1, 1 / 30, 8), [rng.standard_normal((n, 8)) for n in (50, 40, 45)])
+    data = truth.to_dense() + 0.03 * rng.standard_normal((50, 40, 45))
+    assert match(truth.factors, ts.cp_als(data, 8).factors) > 0.99
+
+
 def test_sparse_gaussian_slices_give_the_same_model_in_far_larger_modes(planted):
     data, _ = planted("gaussian", (12, 10, 30))
     small, large = (ts.StreamingCP(3, "gaussian", shape=(n, 10), half_life=5) for n in (12, 50_000))

@@ -4,9 +4,10 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import scipy.optimize
 
 import thinstream as ts
-from thinstream.gcp import factors, kernels, multiplicative, odds, passes, reading
+from thinstream.gcp import als, factors, kernels, multiplicative, odds, passes, reading
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.factors import Stacked
@@ -87,11 +88,27 @@ def test_expected_counts(case, cap):
     data, model = case
     x, stacked = reading.read(data, None, POISSON).tensor.sparse(), Stacked.of(model)
     out, m = Stacked(data.shape, stacked.rank), np.empty(len(x.values))
-    kernels.expected_counts(stacked.rows, stacked.starts, x.coords, x.values, cap, m, out.rows)
+    kernels.expected_counts(stacked.rows, stacked.origins, x.coords, x.values, cap, m, out.rows)
     ratio = data * (1 + np.minimum(full(model), cap)) / full(model)
     np.testing.assert_allclose(m, full(model)[data != 0])
     for mode, found in enumerate(out.views()):
         np.testing.assert_allclose(found, model[mode] * slow_mttkrp(ratio, model, mode))
+
+
+def test_the_logarithm(rng):
+    for m in (*np.logspace(-200, 300, 77), 1.0, 2**0.5, 1 + 1e-9):
+        assert kernels.log_dot(np.ones(1), np.array([m])) == pytest.approx(np.log(m), rel=1e-12)
+    x, m = rng.random((2, 999))
+    assert kernels.log_dot(x, m) == pytest.approx(x @ np.log(m), rel=1e-12)
+
+
+@pytest.mark.parametrize("rank", [1, 8, 19, 151])
+def test_normal_equations_with_and_without_signs(rank, rng):
+    a, target = rng.random((3 * rank, rank)) - 0.3, rng.standard_normal(3 * rank)
+    p, q, start = (target @ a)[np.newaxis], a.T @ a, np.ones((1, rank))
+    np.testing.assert_allclose(als.solve(p, q, start, False)[0], np.linalg.solve(q, p[0]), 1e-6)
+    expected = scipy.optimize.nnls(a, target)[0]
+    np.testing.assert_allclose(als.solve(p, q, start, True, 500)[0], expected, atol=1e-8)
 
 
 def test_a_slice_is_solved_and_adds_its_expected_counts(rng):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import scipy.sparse
 
 import thinstream as ts
 
+RELEASED = Path(__file__).with_name("released")
 SOLVERS = {
     "counts": {"loss": "poisson"},
     "least-squares": {"loss": "gaussian"},
@@ -173,7 +175,7 @@ def test_new_ids_are_learned(new, planted):
 @pytest.mark.parametrize("slices", [3, 8], ids=["warming up", "running"])
 def test_a_forgotten_id_is_empty_and_can_be_used_anew(new, slices, planted, feed):
     data, truth = planted("poisson", (12, 10, 8, 60), scale=5)
-    model = new(half_life=5, solver=new().to_state()["adam"] and ts.Adam())
+    model = new(half_life=5, warmup=7, solver=new().to_state()["adam"] and ts.Adam())
     feed(model, data[..., :slices])
     cells = np.argwhere(np.ones((12, 10, 8)))
     gone, before = cells[:, 1] == 4, model.predict(cells)
@@ -369,3 +371,37 @@ def test_a_state_whose_arrays_do_not_fit_is_refused(counts, feed):
     state["solver"]["shape"] = (12, 10, 9)
     with pytest.raises(ts.InputError, match="saved array"):
         ts.StreamingCP.from_state(state)
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.thin")), ids=lambda path: path.stem)
+def test_each_solver_of_the_first_release_opens_and_goes_on(path):
+    model, expected = ts.load(path), np.load(RELEASED / "expected.npz")[path.stem]
+    np.testing.assert_allclose(model.result().to_dense(), expected, atol=1e-9)
+    model.update(np.ones((5, 4)))
+    assert model.result().to_dense()[..., -1].sum() > 10
+
+
+def test_a_thin_stream_is_fitted_again_and_resumes_on_the_way(feed, rng):
+    truth = ts.CP(np.ones(24), [rng.dirichlet(np.full(n, 0.3), 24).T for n in (20, 30, 20)])
+    rates = (truth._replace(weights=rng.gamma(2, 9, 24)).to_dense() for _ in range(70))
+    slices = [rng.poisson(m) for m in rates]
+    model = feed(ts.StreamingCP(24), np.stack(slices[:40], axis=-1))
+    assert len(model.to_state()["early"]) == 40
+    twin = copy.deepcopy(model)
+    for x in slices[40:]:
+        model.update(x), twin.update(x)
+    assert not model.to_state()["early"]
+    assert_equal(twin, model)
+    static = ts.StreamingCP(24, init=ts.static_gcp(np.stack(slices, axis=-1), 24))
+    assert model.global_loss(slices) < 1.01 * static.global_loss(slices)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "gaussian"])
+def test_reads_of_a_few_cells_in_long_modes(loss, rng):
+    model = ts.StreamingCP(3, loss, warmup=2, shape=(9000, 6))
+    slices = [ts.Events(rng.integers((9000, 6), size=(40, 2))) for _ in range(4)]
+    for x in slices:
+        model.update(x)
+    fixed, hidden = ts.StreamingCP(3, loss, init=model.result()), ts.Events(slices[0].coords[:5])
+    np.testing.assert_allclose(model.predict(x.coords), fixed.predict(x.coords), atol=1e-12)
+    assert model.local_loss(x, hidden) == pytest.approx(fixed.local_loss(x, hidden))

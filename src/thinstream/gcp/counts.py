@@ -56,19 +56,16 @@ class Counts(Solver):
         return kept
 
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
-        _, values, coords, missing, comm = x = x.sparse()
-        counts, seen, row = self.counts, len(values), np.empty(self.counts.rank)
+        x, counts, row = x.sparse(), self.counts, np.empty(self.counts.rank)
+        seen, width = nnz(x), counts.rows.shape[1]
         self.gain[0] = gain = self.gain.item() / decay
-        if comm is None and (len(missing) or seen * counts.rank < 2 * passes.LEAST):
-            if len(missing):
-                coords = np.concatenate([coords, missing])
-            y, products = np.empty(len(coords)), self._scratch(len(coords))
-            state = counts.rows, counts.starts, self.totals, self.sizes, self.floor.item(), gain
-            kernels.absorb(*state, coords, values, self.odds, products, y, row)
-            deviance = values.dot(np.log(y[:seen]))
+        s, smoothing = np.zeros((3, width)), np.zeros((len(x.shape) + 1, width))
+        kernels.prepare(self.totals, self.sizes, self.floor.item(), smoothing, s)
+        if x.comm is None and (len(x.missing) or seen * counts.rank < 2 * passes.LEAST):
+            deviance = self._absorb(x, smoothing, s, gain, row)
         else:
-            seen = nnz(x)
-            deviance = self._absorb_in_parts(x, seen, gain, row)
+            deviance = self._absorb_in_parts(x, smoothing, s, gain, row)
+        self.totals += gain * row
         if gain > 1e100:
             counts.rows /= gain
             self.totals /= gain
@@ -77,16 +74,39 @@ class Counts(Solver):
         self.floor[0] = max(_FLOOR * min(seen / mass, 1), _LEAST_FLOOR)
         return row, deviance / min(seen, mass)
 
+    def _absorb(self, x: Sparse, smoothing: Floats, s: Floats, gain: float, row: Floats) -> float:
+        """Solve the temporal `row` by multiplicative steps, and add `gain` times the counts.
+
+        Return x @ log(x / m). O(n (order + steps) rank).
+        """
+        rows, starts, seen = self.counts.rows, self.counts.origins, len(x.values)
+        y, products = np.empty(seen), self._scratch(seen + len(x.missing))
+        kernels.smoothed_products(rows, starts, x.coords, smoothing, products)
+        if len(x.missing):
+            unseen = products[seen : seen + len(x.missing)]
+            kernels.smoothed_products(rows, starts, x.missing, smoothing, unseen)
+            s[2] -= unseen.sum(axis=0)
+        for number in count():
+            kernels.gradient_sums(products, x.values, self.odds, s, y)
+            if not kernels.advance(s, number, seen, row):
+                break
+        columns = 0, rows.shape[1]
+        kernels.add_shares(rows, starts, x.coords, y, products, gain * s, columns)
+        if len(x.missing):  # they count as what the model expects
+            s[0, : len(row)], ones = gain * row, np.ones(len(unseen))
+            kernels.add_shares(rows, starts, x.missing, ones, unseen, s, columns)
+        return kernels.log_dot(x.values, y)
+
     def _scratch(self, size: int) -> Floats:
         if len(self.products) < size:
             self.products = padded_zeros(size * 5 // 4, self.counts.rank)
         return self.products
 
-    def _absorb_in_parts(self, x: Sparse, seen: int, gain: float, row: Floats) -> float:
-        """The steps of `kernels.absorb`, summed over threads and ranks. Return x @ log(x / m)."""
-        rows, starts = self.counts.rows, self.counts.starts
-        s, smoothing = np.zeros((3, rows.shape[1])), np.zeros((len(x.shape) + 1, rows.shape[1]))
-        kernels.prepare(self.totals, self.sizes, self.floor.item(), smoothing, s)
+    def _absorb_in_parts(
+        self, x: Sparse, smoothing: Floats, s: Floats, gain: float, row: Floats
+    ) -> float:
+        """The steps of `_absorb`, summed over threads and ranks."""
+        rows, starts, seen = self.counts.rows, self.counts.origins, nnz(x)
         # Memory sets the pace on many cells, so a sample takes all steps but the last. One cell in
         # it stands for `step` events, which costs about rank * step of a deviance near `seen`.
         mass = ranks.summed(x.comm, x.values.sum())
@@ -124,9 +144,8 @@ class Counts(Solver):
             if x.comm is not None:
                 rows += ranks.summed(x.comm, added)
             deviance = math.fsum(
-                threads.each(lambda span: x.values[span].dot(np.log(y[span])), spans)
+                threads.each(lambda span: kernels.log_dot(x.values[span], y[span]), spans)
             )
-        self.totals += gain * row
         return ranks.summed(x.comm, deviance)
 
     def _absorb_at(
@@ -145,9 +164,10 @@ class Counts(Solver):
 
         def add(span: slice, out: Floats) -> None:
             values, rates = x.values[span], m[span]
-            kernels.expected_counts(model, starts, x.coords[span], values, self.odds, rates, out)
+            origins, coords = self.counts.origins, x.coords[span]
+            kernels.expected_counts(model, origins, coords, values, self.odds, rates, out)
             counted = values * (1 + np.minimum(rates, self.odds)) if self.odds else values
-            logs[span.start] = values @ np.log(np.divide(counted, rates, out=rates), out=rates)
+            logs[span.start] = kernels.log_dot(values, np.divide(counted, rates, out=rates))
 
         threads.each(fill, range(len(x.shape)))
         passes.accumulate(add, passes.spans_with_copies(len(m), rows), added)
@@ -158,13 +178,16 @@ class Counts(Solver):
         return math.fsum(logs.values())
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
-        scale = (1 - self.floor) / (self.totals + TINY)
-        return self.counts.views()[mode][ids] * scale + self.floor / self.shape[mode]
+        rows = self.counts.take(mode, ids) * ((1 - self.floor) / (self.totals + TINY))
+        rows += self.floor.item() / self.shape[mode]
+        return rows
 
     def arrays(self) -> list[Array]:
         return [*self.counts.views(), self.totals, self.gain, self.floor]
 
-    fit = staticmethod(expectation.fit)
+    def zeros_loss(self, row: Floats) -> float | None:
+        sums = (1 - self.floor) * self.totals / (self.totals + TINY) + self.floor
+        return None if self.odds else row @ sums ** len(self.shape)
 
 
 def _systematic(x: Sparse, step: float) -> Sparse:

@@ -19,20 +19,9 @@ def total_loss(loss: Loss, x: Tensor, factors: Factors) -> float:
     Exact, but for a sparse tensor of over `EXACT_CELLS` cells under a loss other than Gaussian and
     Poisson, where the zeros' part is estimated from a fixed sample.
     """
-    # A model of exactly zero under a nonzero datum gets a large loss, not an infinite one.
-    floor = (
-        1e-10 * min(1.0, np.abs(x.values).max(initial=0) or 1.0) if loss.nonnegative else -np.inf
-    )
-
-    def f(data: Floats, m: Floats) -> Floats:
-        return loss.value(data, np.maximum(m, floor))
-
-    def f0(m: Floats) -> Floats:
-        return m if loss.name == "poisson" else f(np.zeros_like(m), m)
-
     closed = loss.name in ("gaussian", "poisson")
     if isinstance(x, Dense) or (not closed and math.prod(x.shape) <= EXACT_CELLS):
-        terms = f(x.dense().values, reconstruct(factors))
+        terms = _terms(loss, x.dense().values, reconstruct(factors))
         terms[tuple(x.missing.T)] = 0
         return float(terms.sum())
     if loss.name == "poisson":
@@ -40,10 +29,27 @@ def total_loss(loss: Loss, x: Tensor, factors: Factors) -> float:
     elif loss.name == "gaussian":
         zeros = product([a.T @ a for a in factors]).sum()
     else:
-        m, weights = _sample(factors, loss.nonnegative and bool(f0(np.zeros(1))[0] < 1e-3))
-        zeros = np.mean(weights * f0(m))
+        by_size = loss.nonnegative and bool(_of_zeros(loss, np.zeros(1))[0] < 1e-3)
+        m, weights = _sample(factors, by_size)
+        zeros = np.mean(weights * _of_zeros(loss, m))
     m = values_at(factors, np.concatenate([x.coords, x.missing]))
-    return float(zeros - f0(m).sum() + f(x.values, m[: len(x.values)]).sum())
+    return float(zeros) + listed_loss(loss, x.values, m)
+
+
+def listed_loss(loss: Loss, values: Floats, m: Floats) -> float:
+    """What nonzeros add to the loss of a tensor of zeros. The rest of `m` is at missing cells."""
+    return float(_terms(loss, values, m[: len(values)]).sum() - _of_zeros(loss, m).sum())
+
+
+def _terms(loss: Loss, x: Floats, m: Floats) -> Floats:
+    """A model of exactly zero under a nonzero datum gets a large loss, not an infinite one."""
+    if loss.nonnegative:
+        m = np.maximum(m, 1e-10 * min(1.0, np.abs(x).max(initial=0) or 1.0))
+    return loss.value(x, m)
+
+
+def _of_zeros(loss: Loss, m: Floats) -> Floats:
+    return m if loss.name == "poisson" else _terms(loss, np.zeros_like(m), m)
 
 
 def _sample(factors: Factors, by_size: bool) -> tuple[Floats, Floats | float]:

@@ -18,12 +18,14 @@ from thinstream.gcp.multiplicative import Multiplicative
 from thinstream.gcp.odds import DenseOdds
 from thinstream.gcp.renewal import REVIEWED, TESTED, Watch, best_of_both, has_dead
 from thinstream.gcp.solver import Effort, Problem, Solver
-from thinstream.gcp.static import choose
+from thinstream.gcp.static import choose, fit_whole
 from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor
 from thinstream.gcp.timeline import Timeline
 
 HALF_LIFE = 64.0
-_WARM_UP, _REVIEW = Effort(sweeps=300, tol=1e-4), Effort(sweeps=60, tol=1e-3)
+_WARM_UP, _REVIEW = Effort(300, 1e-4, predictive=True), Effort(60, 1e-3, predictive=True)
+_TELLING = 36  # nonzeros per pair of components, from which a fit of counts finds them all
+_MOST_CELLS, _MOST_SLICES = 2_000_000, 200  # that are held for a first or second fit
 _LEAST_KEPT = 1e-3  # however long a gap, the old model remains as the start for the new one
 _SOLVERS: dict[str, type[Solver]] = {
     kind.name: kind
@@ -42,6 +44,7 @@ class Learner:
         self.comm: Any = None  # only `add` communicates: held slices are whole on every rank
         self.start: Factors | None = None  # `init`, until a slice shows which solver suits
         self.held: dict[int, Tensor] = {}  # slices of the warm-up or of an alarm, by number
+        self.early: dict[int, Tensor] = {}  # every slice so far, while a second fit is due
         self.preview: tuple[Factors, Floats] | None = None  # their fit, while it is current
         self.solver: Solver | None = None
         self.watch = Watch()
@@ -64,15 +67,20 @@ class Learner:
         elif self.start is not None:
             self.start[mode][ids[ids < len(self.start[mode])]] = 0
         loss, self.preview = self.problem.loss, None
-        held = {t: tensors.without(x, mode, ids, loss) for t, x in self.held.items()}
-        self.held = {t: x for t, x in held.items() if x.values.size}
-        if self.solver is not None and len(self.held) < len(held):
+
+        def remaining(slices: dict[int, Tensor]) -> dict[int, Tensor]:
+            rest = {t: tensors.without(x, mode, ids, loss) for t, x in slices.items()}
+            return {t: x for t, x in rest.items() if x.values.size}
+
+        count, self.held, self.early = len(self.held), remaining(self.held), remaining(self.early)
+        if self.solver is not None and len(self.held) < count:
             self.watch.settle()
             self.held = {}
 
     def restart(self) -> None:
         """Warm up anew, with a past of zeros."""
         self.solver, self.start, self.preview, self.held = None, None, None, {}
+        self.early = {}
         self.time.rows[:] = 0
 
     def _learns_from_zeros(self, x: Tensor) -> bool:
@@ -91,9 +99,22 @@ class Learner:
         self.time.append(0.0)
         self.held, self.preview, self.idle = held, None, 0
         if factors is not None:
-            self._place(factors[-1], self.time.rows)
-            self.nnz = sum(map(tensors.nnz, held.values())) / len(held)
-            self._begin(factors)
+            self._adopt(held, factors)
+            thin = not (self.warmup or self._ample(held, more=1.5))
+            self.early = held if thin and isinstance(self.solver, Counts) else {}
+
+    def _ample(self, slices: dict[int, Tensor], more: float = 1.0) -> bool:
+        """Whether `more` times these slices tell the components apart, or are all to wait for."""
+        cells = more * sum(map(tensors.nnz, slices.values()))
+        needed = min(_TELLING * self.problem.rank**2, _MOST_CELLS)
+        return cells >= needed or more * len(slices) >= min(2 * self.half_life, _MOST_SLICES)
+
+    def _adopt(self, slices: dict[int, Tensor], factors: Factors) -> None:
+        """Start anew from the fit of these slices, which are all but the empty ones."""
+        self.time.rows[:] = 0
+        self._place(slices, factors[-1], self.time.rows)
+        self.nnz = sum(map(tensors.nnz, slices.values())) / len(slices)
+        self._begin(factors)
 
     def _begin(self, factors: Factors) -> Solver:
         """Start a solver from `factors`, which go with the temporal rows kept."""
@@ -112,11 +133,17 @@ class Learner:
         row, misfit = solver.update(x, self._decay(self.idle + 1))
         self.time.append(row, math.nan if self.problem.adam else misfit)
         self.idle = 0
-        if self.problem.adam is None and self.watch.alarmed(misfit):
+        if self.early:
+            self.early[self.time.end - 1] = tensors.own(x)
+        if self.early and self._ample(self.early):
+            early, self.early = self.early, {}
+            self._adopt(early, self._fit(early.values(), x.shape, self.comm))
+        elif self.problem.adam is None and self.watch.alarmed(misfit):
             self.held[self.time.end - 1] = tensors.own(x)
             if len(self.held) == REVIEWED:
                 if self.watch.confirmed() and self._renew(solver):
                     self.watch = Watch(at_once=True)  # what one review misses, the next may find
+                    self.early = {}
                 else:
                     self.watch.settle()
                 self.held = {}
@@ -139,7 +166,7 @@ class Learner:
         )
         if self.watch.beaten(misfits):
             self.time.rows[:] = self.time.rows @ (from_old * rival.scale)
-            self._place(np.vstack([rows * rival.scale, *tested]), self.time.rows)
+            self._place(self.held, np.vstack([rows * rival.scale, *tested]), self.time.rows)
             self.solver = rival
         return self.solver is rival
 
@@ -148,13 +175,11 @@ class Learner:
     ) -> Factors:
         """The batch fit of held slices. It takes the loss's default solver, which is the surest."""
         whole = tensors.stack([tensors.widen(x, shape, self.problem.loss) for x in held])
-        problem = replace(self.problem, adam=None, comm=comm)
-        kind = choose(problem, whole.shape, tensors.nnz(whole), whole=True)
-        return kind.fit(problem, whole, None, effort)
+        return fit_whole(replace(self.problem, adam=None, comm=comm), whole, None, effort)
 
-    def _place(self, fitted: Floats, time: Floats) -> None:
-        """Put the held slices' rows where they belong, unless `max_rows` has dropped them."""
-        places = np.array(list(self.held)) - self.time.first
+    def _place(self, numbers: Collection[int], fitted: Floats, time: Floats) -> None:
+        """Put these slices' rows where they belong, unless `max_rows` has dropped them."""
+        places = np.array(list(numbers)) - self.time.first
         time[places[places >= 0]] = fitted[places >= 0]
 
     def _solver_for(self, x: Tensor) -> Solver:
@@ -181,12 +206,30 @@ class Learner:
                 *spatial, fitted = self._fit(self.held.values(), self.shape, None)
                 self.preview = spatial, fitted
             spatial, time = self.preview[0], time.copy()
-            self._place(self.preview[1], time)
+            self._place(self.held, self.preview[1], time)
         else:
             spatial = [np.zeros((size, self.problem.rank)) for size in self.shape]
         if shape_of(spatial) != self.shape:  # an empty slice can widen a mode
             spatial = list(map(extended, spatial, self.shape))
         return spatial, time
+
+    def near(self, coords: Integers) -> tuple[Factors, Integers]:
+        """Factors with the rows that these cells use, and the cells' ids in them."""
+        solver = self.solver
+        if solver is None or solver.shape != self.shape:
+            return self.model()[0], coords
+        factors, ids = [], coords.copy()
+        for mode, size in enumerate(self.shape):
+            if size <= len(coords):
+                factors.append(solver.factor(mode))
+            else:
+                factors.append(solver.factor(mode, coords[:, mode].copy()))
+                ids[:, mode] = np.arange(len(coords))
+        return factors, ids
+
+    def rows(self) -> Floats:
+        """The temporal rows that go with `model` and `near`."""
+        return self.model()[1] if self.solver is None else self.time.rows
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -195,6 +238,7 @@ class Learner:
             "watch": asdict(self.watch),
             "start": self.start and [factor.copy() for factor in self.start],
             "held": [x._asdict() | {"number": t} for t, x in self.held.items()],
+            "early": [x._asdict() | {"number": t} for t, x in self.early.items()],
             "solver": self.solver and _solver_state(self.solver),
         }
 
@@ -202,6 +246,7 @@ class Learner:
         self.idle, self.nnz, self.watch = state["idle"], state["nnz"], Watch(**state["watch"])
         self.start = state["start"] and [factor.copy() for factor in state["start"]]
         self.held = {held["number"]: _restore_tensor(held) for held in state["held"]}
+        self.early = {early["number"]: _restore_tensor(early) for early in state.get("early", [])}
         if state["solver"]:
             self._restore_solver(state["solver"])
 
@@ -212,7 +257,7 @@ class Learner:
 
     def _restore_solver(self, state: dict[str, Any]) -> None:
         """Build a solver of the saved shape and overwrite its arrays, which checks their shapes."""
-        blank = [np.ones((size, self.problem.rank)) for size in (*state["shape"], 1)]
+        blank = [extended(np.ones((min(n, 1), self.problem.rank)), n) for n in (*state["shape"], 1)]
         self.solver = _SOLVERS[state["kind"]](self.problem, blank)
         for target, saved in zip(self.solver.arrays(), state["arrays"], strict=True):
             if target.shape != saved.shape:
@@ -227,7 +272,7 @@ def _enough(held: Collection[Tensor], rank: int) -> bool:
     """
     values, order = sum(x.values.size for x in held), len(next(iter(held)).shape)
     ample, longer = (500, 20) if order > 2 else (3000, 24)
-    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank), (200, 0))
+    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank), (_MOST_SLICES, 0))
     return any(len(held) >= slices and values >= size for slices, size in needs)
 
 

@@ -23,12 +23,7 @@ from thinstream.gcp.factors import (
     unit_columns,
 )
 from thinstream.gcp.solver import Problem, Solver
-from thinstream.gcp.tensors import (
-    Shape,
-    Tensor,
-    compact,
-    squared_norm,
-)
+from thinstream.gcp.tensors import Shape, Tensor, compact, squared_norm
 
 
 class LeastSquares(Solver):
@@ -72,7 +67,8 @@ class LeastSquares(Solver):
     def arrays(self) -> list[Array]:
         return [*self.spatial, *self.grams, *self.p, *self.q]
 
-    fit = staticmethod(als.fit)
+    def zeros_loss(self, row: Floats) -> float:
+        return float(row @ product(self.grams) @ row)
 
 
 class SparseLeastSquares(Solver):
@@ -83,7 +79,6 @@ class SparseLeastSquares(Solver):
     """
 
     name = "sparse-least-squares"
-    fit = staticmethod(als.fit)
     _RIDGE = 1e-5
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
@@ -106,7 +101,7 @@ class SparseLeastSquares(Solver):
         inverses = [als.inverse(q, self._RIDGE) for q in self.q]
         p = [self.p.take(k, ids) for k, ids in enumerate(used)]
         spatial = list(map(np.matmul, p, inverses))
-        grams = [w @ square @ w for w, square in zip(inverses, self.squares, strict=True)]
+        grams = self._grams(inverses)
         row, misfit, pulls = _temporal_row(x, spatial, grams, False)
         self.gain /= decay
         for k, (ids, pulled) in enumerate(zip(used, pulls, strict=True)):
@@ -126,10 +121,17 @@ class SparseLeastSquares(Solver):
         return row, misfit
 
     def factor(self, mode: int, ids: Integers | slice = slice(None)) -> Floats:
-        return self.p.views()[mode][ids] @ als.inverse(self.q[mode], self._RIDGE)
+        return self.p.take(mode, ids) @ als.inverse(self.q[mode], self._RIDGE)
 
     def arrays(self) -> list[Array]:
         return [*self.p.views(), *self.squares, *self.q, self.gain]
+
+    def zeros_loss(self, row: Floats) -> float:
+        grams = self._grams([als.inverse(q, self._RIDGE) for q in self.q])
+        return float(row @ product(grams) @ row)
+
+    def _grams(self, inverses: Factors) -> Factors:
+        return [w @ square @ w for w, square in zip(inverses, self.squares, strict=True)]
 
 
 def _temporal_row(

@@ -5,6 +5,7 @@ bounds has a closed-form minimum, as in Lefevre, Bach and Fevotte's online facto
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,26 +103,30 @@ class Multiplicative(Solver):
     def arrays(self) -> list[Array]:
         return [*self.spatial, *self.above, *self.below, self.usual]
 
-    @staticmethod
-    def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        x, loss = _softened(problem.loss, tensor), problem.loss
-        assert loss.split is not None
-        power = loss.split.power
-        if start is None:  # the Poisson fit is cheap, and avoids the poorer local minima
-            counting = Problem(problem.rank, Loss.named("poisson"), problem.seed, None)
-            start = expectation.fit(counting, tensor, None, Effort(60, 1e-3))
-        start = [_floored(factor, _FLOOR) for factor in weights_in_time(start, by_sum=True)]
-        start[-1] *= _rescaled(loss, x, start)
 
-        def sweep(factors: Factors) -> tuple[Factors, float]:
-            factors = list(factors)
-            for k, factor in enumerate(factors):
-                measure = _misfit if k == len(factors) - 1 else None
-                (rising,), (falling,), misfit = _gradients(loss, x, factors, [k], measure)
-                factors[k] = _floored(factor * _ratio(falling, rising) ** power, 1e-12)
-            return factors, misfit
+def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
+    x, loss = _softened(problem.loss, tensor), problem.loss
+    assert loss.split is not None
+    power, saturated = loss.split.power, 0.0
+    if start is None:  # the fit of counts is cheap, and avoids the poorer local minima
+        counting = replace(problem, loss=loss if loss.binary else Loss.named("poisson"), comm=None)
+        start = expectation.fit(counting, tensor, None, Effort(100, 1e-3, predictive=True))
+    if effort.predictive:  # the late sweeps fit noise, and under the odds chase infinity
+        effort = effort._replace(sweeps=effort.sweeps // 5)
+    if loss.name.startswith(("beta", "gamma", "rayleigh")):  # so that `tol` is of the deviance
+        saturated = loss.value(*2 * [x.values[x.values > 0]]).sum()
+    start = [_floored(factor, _FLOOR) for factor in weights_in_time(start, by_sum=True)]
+    start[-1] *= _rescaled(loss, x, start)
 
-        return converge(sweep, start, effort, nonnegative=True)
+    def sweep(factors: Factors) -> tuple[Factors, float]:
+        factors = list(factors)
+        for k, factor in enumerate(factors):
+            measure = _misfit if k == len(factors) - 1 else None
+            (rising,), (falling,), misfit = _gradients(loss, x, factors, [k], measure)
+            factors[k] = _floored(factor * _ratio(falling, rising) ** power, 1e-12)
+        return factors, misfit - saturated
+
+    return converge(sweep, start, effort, nonnegative=True)
 
 
 def _softened(loss: Loss, x: Tensor) -> Dense:
@@ -194,5 +199,5 @@ def _ratio(falling: Floats, rising: Floats) -> Floats:
 
 
 def _floored(factor: Floats, share: float) -> Floats:
-    means = factor.mean(axis=0)
+    means = np.add.reduce(factor) / len(factor)
     return np.maximum(factor, share * np.maximum(means, 1e-12 * means.max()) + TINY)

@@ -50,8 +50,8 @@ def accumulate(add: Callable[[slice, Floats], None], parts: list[slice], out: Fl
         add_to(out, copy)
 
 
-def model_values(rows: Floats, starts: Integers, coords: Integers) -> Floats:
-    m = np.empty(len(coords))
+def model_values(rows: Floats, bounds: Integers, coords: Integers) -> Floats:
+    m, starts = np.empty(len(coords)), tuple(bounds.tolist()[:-1])
     if len(m) * rows.shape[1] < 2 * LEAST:
         kernels.model_values(rows, starts, coords, m)
     else:
@@ -61,9 +61,9 @@ def model_values(rows: Floats, starts: Integers, coords: Integers) -> Floats:
 
 
 def mttkrp(
-    rows: Floats, starts: Integers, coords: Integers, y: Floats, modes: range, out: Floats
+    rows: Floats, bounds: Integers, coords: Integers, y: Floats, modes: range, out: Floats
 ) -> None:
-    width, ends = rows.shape[1], (modes.start, modes.stop)
+    width, starts, ends = rows.shape[1], tuple(bounds.tolist()[:-1]), (modes.start, modes.stop)
 
     def add(span: slice, target: Floats, columns: tuple[int, int] = (0, width)) -> None:
         kernels.mttkrp(rows, starts, coords[span], y[span], ends, columns, target)

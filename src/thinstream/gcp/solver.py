@@ -10,7 +10,6 @@ import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers
-from thinstream.algebra.lanes import aligned
 from thinstream.gcp import kernels, passes
 from thinstream.gcp.factors import Factors
 from thinstream.gcp.losses import Loss
@@ -30,10 +29,15 @@ class Problem:
 
 
 class Effort(NamedTuple):
-    """A batch fit ends after `sweeps`, or when a sweep gains less than `tol` of the misfit."""
+    """A batch fit ends after `sweeps`, or when 1 + `patience` gain under `tol` of the misfit each.
+
+    A `predictive` fit starts a stream, so it is for later slices that it must do well.
+    """
 
     sweeps: int
     tol: float
+    predictive: bool = False
+    patience: int = 2
 
 
 class Solver(ABC):
@@ -50,11 +54,6 @@ class Solver(ABC):
 
     @abstractmethod
     def __init__(self, problem: Problem, factors: Factors) -> None: ...
-
-    @staticmethod
-    @abstractmethod
-    def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        """Fit a whole tensor, which is not all zero."""
 
     @abstractmethod
     def update(self, x: Tensor, decay: float) -> tuple[Floats, float]:
@@ -79,6 +78,10 @@ class Solver(ABC):
     def arrays(self) -> list[Array]:
         """The whole state, as views: saving reads them, and loading writes into them."""
 
+    def zeros_loss(self, row: Floats) -> float | None:
+        """The loss of `row`'s model on a slice of zeros, if that needs no visit to every id."""
+        return None
+
     def factors(self) -> Factors:
         return [self.factor(mode) for mode in range(len(self.shape))]
 
@@ -100,22 +103,24 @@ def converge(sweep: Sweep, factors: Factors, effort: Effort, nonnegative: bool) 
                 break
             ahead, run = factors, 0
             continue
-        calm = calm + 1 if best - misfit <= effort.tol * abs(misfit) and run > 2 else 0
+        idle = best - misfit <= effort.tol * abs(misfit) and run > effort.patience
+        if (calm := calm + 1 if idle else 0) > effort.patience:
+            return new
         momentum = run / (run + 3)
         ahead = [
             _extrapolate(a, b, momentum, nonnegative) for a, b in zip(new, factors, strict=True)
         ]
         factors, best, run = new, misfit, run + 1
-        if calm == 3:
-            break
     return factors
 
 
 def _extrapolate(new: Floats, old: Floats, momentum: float, nonnegative: bool) -> Floats:
-    out = aligned(new.shape, np.empty)
-    flat = new.reshape(-1), old.reshape(-1), out.reshape(-1)
-    threads.each(
-        lambda s: kernels.extrapolate(flat[0][s], flat[1][s], momentum, nonnegative, flat[2][s]),
-        threads.spans(out.size, passes.LEAST),
-    )
+    if new.size < passes.LEAST:
+        kernels.extrapolate(new, old, momentum, nonnegative, out := np.empty(new.shape))
+    else:
+        out = np.empty(new.shape)
+        threads.each(
+            lambda s: kernels.extrapolate(new[s], old[s], momentum, nonnegative, out[s]),
+            passes.spans(*new.shape),
+        )
     return out

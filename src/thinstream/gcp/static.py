@@ -10,7 +10,7 @@ from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
 from thinstream.errors import InputError
-from thinstream.gcp import als, reading, tensors
+from thinstream.gcp import als, expectation, multiplicative, reading, smooth, tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
@@ -20,11 +20,12 @@ from thinstream.gcp.multiplicative import Multiplicative
 from thinstream.gcp.odds import DenseOdds
 from thinstream.gcp.options import Adam
 from thinstream.gcp.solver import Effort, Problem, Solver
-from thinstream.gcp.tensors import Shape
+from thinstream.gcp.tensors import Shape, Tensor
 from thinstream.settings import positive_number, whole_number
 
 MAX_RANK = 1000
 MAX_ENTRIES = 2_000_000_000  # of all factors together: 16 GB
+_EXACT = 5_000_000  # cells, up to which a whole gradient is quicker than many sampled ones
 
 
 def static_gcp(
@@ -60,8 +61,7 @@ def static_gcp(
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
-    fit = als.fit if squares else choose(problem, x.shape, tensors.nnz(x), whole=True).fit
-    return canonical(fit(problem, x, start, effort), single)
+    return canonical(fit_whole(problem, x, start, effort), single)
 
 
 def cp_als(tensor: Any, rank: int, **options: Any) -> CP:
@@ -79,6 +79,21 @@ def pose(rank: int, loss: str | Loss, nonnegative: bool, seed: int, solver: Adam
         whole_number("seed", seed, 0),
         solver,
     )
+
+
+def fit_whole(problem: Problem, x: Tensor, start: Factors | None, effort: Effort) -> Factors:
+    """Fit a tensor, which is not all zero, by the method that suits it."""
+    loss, cells = problem.loss, math.prod(x.shape)
+    if problem.adam is None and loss.name == "gaussian":
+        return als.fit(problem, x, start, effort)
+    kind = choose(problem, x.shape, nnz := tensors.nnz(x), whole=True)
+    if kind is Counts:
+        return expectation.fit(problem, x, start, effort)
+    if kind is not Sampled:
+        return multiplicative.fit(problem, x, start, effort)
+    if problem.adam is None and not loss.nonnegative and cells < min(50 * nnz + 200_000, _EXACT):
+        return smooth.fit(problem, x, start, effort)
+    return Sampled.fit(problem, x, start, effort)
 
 
 def choose(problem: Problem, shape: Shape, nnz: float, whole: bool = False) -> type[Solver]:

@@ -1,8 +1,9 @@
 """`StreamingCP`: generalized CP of a tensor that arrives one time slice after another."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_coords, require_ids
 from thinstream.errors import InputError
 from thinstream.gcp import ranks, reading, spreading, tensors
-from thinstream.gcp.evaluation import total_loss
-from thinstream.gcp.factors import canonical, shape_of
+from thinstream.gcp.evaluation import listed_loss, total_loss
+from thinstream.gcp.factors import Factors, canonical, shape_of, values_at
 from thinstream.gcp.learning import HALF_LIFE, Learner
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.options import Adam
 from thinstream.gcp.recency import Recency
 from thinstream.gcp.static import pose, read_init, require_room
-from thinstream.gcp.tensors import Shape
+from thinstream.gcp.tensors import Shape, Sparse, Tensor
 from thinstream.gcp.timeline import Timeline
 from thinstream.settings import positive_number, whole_number
 
@@ -201,15 +202,18 @@ class StreamingCP:
         values: Any = np.zeros(len(cells), np.float32 if self._single else np.float64)
         if not (order and len(cells) and len(self)):
             return values
-        numbers = cells[:, -1] if timed else np.full(len(cells), len(self) - 1)
-        self._require_rows(int(numbers.min()), int(numbers.max()) + 1)
-        solver = self._learner.solver
-        spatial, time = ([], self._time.rows) if solver else self._learner.model()
-        known = (cells[:, :order] < (solver.shape if solver else self.shape)).all(axis=1)
-        terms = time[numbers[known] - self._time.first]
-        for mode, ids in enumerate(cells[known, :order].T):
-            terms *= solver.factor(mode, ids) if solver else spatial[mode][ids]
-        values[known] = terms.sum(axis=1)
+        numbers = cells[:, -1] if timed else np.array([len(self) - 1])
+        first, end = int(numbers.min()), int(numbers.max()) + 1
+        self._require_rows(first, end)
+        known: Any = slice(None)
+        if any(ids.max() >= size for ids, size in zip(cells.T, self.shape, strict=False)):
+            known = (cells[:, :order] < self.shape).all(axis=1)
+        factors, ids = self._learner.near(cells[known].copy())
+        rows = self._learner.rows()[first - self._time.first : end - self._time.first]
+        if timed:
+            ids[:, -1] -= first
+        model = [*factors, rows] if timed else [factors[0] * rows, *factors[1:]]
+        values[known] = values_at(model, ids)
         return values
 
     def local_loss(self, data: Any, mask: Any = None) -> float:
@@ -237,7 +241,7 @@ class StreamingCP:
             raise InputError(f"there are {len(slices)} slices, but {len(masks)} masks")
         start = len(self) - len(slices) if start is None else whole_number("start", start, 0)
         self._require_rows(start, start + len(slices))
-        spatial, time = self._learner.model()
+        time, spatial = self._learner.rows(), cache(lambda: self._learner.model()[0])
         losses = np.zeros(len(slices))
         for t, (data, mask) in enumerate(zip(slices, masks, strict=True)):
             x, squared_norm, _ = self._read(data, mask, len(slices))
@@ -245,9 +249,19 @@ class StreamingCP:
                 raise InputError(f"slice {t} has shape {x.shape}, beyond the model's {self.shape}")
             row = time[start + t - self._time.first]
             if squared_norm or row.any():
-                total = total_loss(self.loss, tensors.gathered(x), [spatial[0] * row, *spatial[1:]])
-                losses[t] = total / (squared_norm or 1.0)
+                losses[t] = self._total(tensors.gathered(x), row, spatial) / (squared_norm or 1.0)
         return losses
+
+    def _total(self, x: Tensor, row: Floats, spatial: Callable[[], Factors]) -> float:
+        """A slice's loss: at the cost of its nonzeros, if the solver knows the zeros' part."""
+        solver, zeros = self._learner.solver, None
+        if solver and solver.shape == x.shape and isinstance(x, Sparse):
+            zeros = solver.zeros_loss(row)
+        if zeros is None:
+            first, *others = spatial()
+            return total_loss(self.loss, x, [first * row, *others])
+        (first, *others), ids = self._learner.near(np.concatenate([x.sparse().coords, x.missing]))
+        return zeros + listed_loss(self.loss, x.values, values_at([first * row, *others], ids))
 
     def misfits(self) -> tuple[Integers, Floats]:
         """Slice numbers, and how badly the factors fitted each slice before they learned from it.

@@ -145,6 +145,14 @@ def compact(tensor: Sparse) -> tuple[Sparse, list[Integers]]:
     return Sparse(tuple(map(len, used)), tensor.values, coords[:count], coords[count:]), used
 
 
+def along_longest(tensor: Sparse) -> Sparse:
+    """`tensor` with its cells in the order of the longest mode, whose rows then stay cached."""
+    if max(tensor.shape) < 2000:
+        return tensor
+    order = tensor.coords[:, np.argmax(tensor.shape)].argsort(kind="stable")
+    return tensor._replace(values=tensor.values[order], coords=tensor.coords.take(order, axis=0))
+
+
 def nnz(tensor: Tensor) -> int:
     if isinstance(tensor, Sparse):
         return int(ranks.summed(tensor.comm, len(tensor.values)))
