@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 from thinstream.cli.alerts import Alarm, scores_file
+from thinstream.cli.cluster import fit_on_cluster
 from thinstream.cli.options import Running
 from thinstream.cli.printing import progress, say, say_json, size_text, warn
 from thinstream.cli.recipes import Recipe
@@ -39,22 +40,11 @@ def fit(recipe: Recipe, running: Running, scheduler: str | None = None) -> None:
         if output:
             stack.enter_context(sole_writer(output))
         if scheduler:
-            stream, before = _on_cluster(recipe, running, scheduler), 0
+            stream, before = fit_on_cluster(recipe, running, scheduler), 0
+            Checkpoints(running).finish(stream)
         else:
             stream, before = _read(recipe, running, stack)
     _report(stream, running, stream.rows - before, time.perf_counter() - started)
-
-
-def _on_cluster(recipe: Recipe, running: Running, scheduler: str) -> Stream:
-    from thinstream.cli.merge import fit_on_cluster
-
-    for name in ("resume", "follow", "scores", "checkpoint_every", "status_every"):
-        if getattr(running, name):
-            raise InputError(f"--{name.replace('_', '-')} does not go with --scheduler")
-    given = (recipe.table.files, vars(recipe.options), running.bad_rows)
-    stream: Stream = fit_on_cluster(scheduler, recipe.stream(), *given)
-    Checkpoints(running).finish(stream)
-    return stream
 
 
 def _read(recipe: Recipe, running: Running, stack: ExitStack) -> tuple[Stream, int]:

@@ -1,16 +1,13 @@
-"""`thinstream merge`, and the cluster behind `--scheduler`."""
+"""`thinstream merge`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
 from thinstream.cli import options
 from thinstream.cli.printing import say, say_json, size_text
 from thinstream.errors import InputError
-
-_CONNECT_SECONDS = 10
 
 
 def merge(
@@ -49,26 +46,3 @@ def merge(
     say(f"Merged {len(files):,} shard{'s' * (len(files) > 1)}.")
     if output:
         say(f"Saved {output} ({size_text(output.stat().st_size)}).")
-
-
-def fit_on_cluster(
-    address: str, empty: Any, paths: Sequence[str], reading: dict[str, Any], bad_rows: Path | None
-) -> Any:
-    """The stream of all `paths`, fitted a file a task."""
-    from thinstream.integrations.shards import fit_shards
-
-    try:
-        from distributed import Client, KilledWorker
-    except ModuleNotFoundError:
-        raise InputError("--scheduler needs Dask: pip install 'thinstream[dask]'") from None
-    try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
-    with client:
-        try:
-            return fit_shards(empty, paths, client, bad_rows=bad_rows, **reading)
-        except KilledWorker:
-            raise InputError(
-                "workers died again and again at one task; check their memory"
-            ) from None

@@ -85,7 +85,7 @@ def say_summary(summary: Summary) -> None:
     if summary["relative_error"] is not None:
         count = summary.get("error_slices", 0)
         span = f", over the last {count:,} slices" if 0 < count < summary.get("slices", 0) else ""
-        noise = None if summary.get("weight") else summary.get("noise")
+        noise = summary.get("noise")
         span += f"; Poisson noise alone would leave {noise:.4g}" if noise else ""
         say(f"Relative error {_error(summary)}{span}.")
     kinds = ("singular_values", "weights", "core_values")
