@@ -32,13 +32,14 @@ _MODE, _START, _STRIDE, _COLUMNS = range(4)  # of `flatten`'s table
 @kernel()
 def scatter_matrix(out: Array, places: Array, values: Array, mode: int, basis: Array) -> None:
     """out[places[c, mode]] += values[c] * basis[places[c, 1 - mode]] for each cell c."""
-    width = basis.shape[1]
+    width, large = basis.shape[1], out.size + basis.size > 2 * BAND
     if width == 2 * WIDTH:  # the usual ranks, with no inner loop
         for cell in range(len(places)):
             to, start = places[cell, mode] * width, places[cell, 1 - mode] * width
-            value, later = values[cell], places[min(cell + _AHEAD, len(places) - 1), 1 - mode]
-            prefetch(basis, later, 0)
-            prefetch(basis, later, WIDTH)
+            value, later = values[cell], np.uint64(min(cell + _AHEAD, len(places) - 1))
+            for lane in range(0, 2 * WIDTH * large, WIDTH):
+                prefetch(basis, places[later, 1 - mode], lane)
+                prefetch(out, places[later, mode], lane)
             add_scaled(out, to, value, basis, start)
             add_scaled(out, to + WIDTH, value, basis, start + WIDTH)
         return
@@ -176,10 +177,8 @@ class SparseCells:
                 scatter_matrix(out, *self._within(mode, band), mode, basis)
 
         columns = basis.shape[1]
-        whole = (
-            threads.count() == 1 and out.size < 32 * BAND
-        )  # then dealing costs more than it saves
-        threads.each(fill, self.shares(mode, columns, 0.5, len(out) if whole else BAND // columns))
+        rows = len(out) if threads.count() == 1 else BAND // columns  # dealing pays only if shared
+        threads.each(fill, self.shares(mode, columns, 0.5, 2 * rows))
         return out
 
     def unfolding(self, mode: int, bases: dict[int, Floats]) -> Callable[[slice], Floats]:
