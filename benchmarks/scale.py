@@ -15,9 +15,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from functools import partial
+from collections.abc import Callable
+from functools import partial, reduce
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +34,7 @@ class Echo:
     """Rank 0 of `size` ranks that all say the same. It counts the bytes that one of them sends."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.counts, self.blobs = size, Counter[str](), b""
+        self.rank, self.size, self.counts, self.blobs = 0, size, Counter[str](), b""
 
     def Get_rank(self) -> int:
         return 0
@@ -50,6 +52,12 @@ class Echo:
         self.counts.update(calls=1, reduced=own.nbytes)
         total[:] = own * self.size
         return SimpleNamespace(Test=lambda: True)
+
+    Allreduce = Iallreduce
+
+    def allreduce(self, item: object, op: Callable[[Any, Any], object]) -> object:
+        self.counts.update(calls=1, reduced=len(pickle.dumps(item)))
+        return reduce(op, [item] * self.size)
 
     def allgather(self, item: object) -> list[object]:
         data, self.last = pickle.dumps(item), item
@@ -84,8 +92,21 @@ def one_segment(path: Path, comm: object, data: np.ndarray, tol: float) -> dict[
 
 
 def fastest(path: Path, comm: object, data: np.ndarray, tol: float) -> dict[str, float]:
-    runs = [one_segment(path, comm, data, tol) for _ in range(3)]
+    repeats = 1 if getattr(comm, "size", 1) > 100 else 3  # each rank adds a megabyte to the file
+    runs = [one_segment(path, comm, data, tol) for _ in range(repeats)]
     return min(runs, key=lambda found: found["appends"] + found["seal"])
+
+
+def hosvd_messages(size: int, data: np.ndarray, tol: float) -> list[object]:
+    """The calls and bytes of a mean update, and of a read."""
+    comm, row = Echo(size), list[object]([size])
+    model = ts.StreamingHOSVD(tol, comm=comm, split_axis=1)
+    for job, count in (lambda: list(map(model.update, data)), len(data)), (model.result, 1):
+        comm.counts.clear()
+        job()
+        calls = comm.counts.pop("calls")
+        row += [f"{calls / count:.1f}", f"{comm.counts.total() / count:,.0f}"]
+    return row
 
 
 def with_ids(ids: int) -> list[str]:
@@ -140,6 +161,8 @@ def main(argv: list[str]) -> None:
             comm.blobs = pickle.dumps(blobs)
             results[f"{size}, stand-in"] = fastest(path, comm, data, options.tol)
     print(f"A block is {data.nbytes:,} bytes a segment, and {sum(map(len, blobs)):,} compressed.")
+    header = ["StreamingHOSVD, ranks", "calls an update", "their bytes", "calls a read", "bytes"]
+    print_table(header, [hosvd_messages(size, data, options.tol) for size in (2, 4)])
     keys = ["appends", "seal", "append calls", "append reduced", "calls", "reduced", "gathered"]
     header = ["ranks", "appends, s", "seal, s", "calls an append", "their bytes", "calls a seal"]
     header += ["bytes reduced", "bytes gathered", "bytes broadcast"]

@@ -196,12 +196,19 @@ def urgency(rows: float, columns: float) -> float:
 
 
 def stack_padded(tensors: list[Array]) -> Array:
-    """Join along the first mode, padding the other modes with zeros to the last tensor's sizes."""
-    last = tensors[-1]
-    shape = (sum(tensor.shape[0] for tensor in tensors), *last.shape[1:])
-    joined, start = namespace(last).zeros(shape, dtype=last.dtype, device=last.device), 0
+    """Join along the first mode, in the first's type, padded with zeros to the last's sizes."""
+    first, pieces, start = tensors[0], [], 0
+    shape = (sum(tensor.shape[0] for tensor in tensors), *tensors[-1].shape[1:])
+    xp = namespace(first)
+    joined = xp.zeros(shape, dtype=first.dtype, device=first.device)
     for tensor in tensors:
-        stop = start + tensor.shape[0]
-        joined[(slice(start, stop), *map(slice, tensor.shape[1:]))] = tensor
-        start = stop
+        pieces += [(start + span.start, tensor[span, ...]) for span in leading_spans(tensor)]
+        start += tensor.shape[0]
+
+    def copy(piece: tuple[int, Array]) -> None:
+        at, rows = piece
+        index = slice(at, at + rows.shape[0]), *map(slice, rows.shape[1:])
+        joined[index] = rows if xp is np else xp.astype(rows, first.dtype, copy=False)
+
+    each(first, copy, pieces)
     return joined

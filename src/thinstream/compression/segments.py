@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, namespace
 from thinstream.compression import encoding, pieces, shrinking
 from thinstream.compression.budget import Balance, Promise, tolerance
@@ -122,7 +123,8 @@ class SegmentEncoder:
             return False
         if self._stuck or (self._shrunk is None and len(self) >= _LONG_ENOUGH):
             return True
-        shrunk = shrinking.add(self._shrunk, self._buffer, self._promise, self._values // 2)
+        with threads.reserved():
+            shrunk = shrinking.add(self._shrunk, self._buffer, self._promise, self._values // 2)
         if shrunk is None:
             self._stuck = True
             return True

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, beside, namespace, to_host
 from thinstream.algebra.results import Tucker
 from thinstream.compression.bases import absorb
@@ -116,7 +117,7 @@ class StreamingHOSVD:
             if type(values) is not type(self._block) or values.device != self._block.device:
                 self._block = self._new_block(values, self._block.shape[0])
             if len(self._scales) == self._block.shape[0]:
-                with self._team.guarded():
+                with self._team.guarded(), threads.reserved():
                     absorbed = self._with_block(self._whole())
                 self._absorbed, self._scales = absorbed, []
 
@@ -213,13 +214,15 @@ class StreamingHOSVD:
         for_time = ((_CROWDED_TIME_SHARE if crowded else _TIME_SHARE) * self.tol) ** 2 * energy
         turns, settled = before.turns, before.settled
         if large and 1 < block.shape[0] <= _BLOCK:  # time is cheap, and often shrinks the most
-            block, turn, lost = truncate(block, 0, max(for_time - in_time, 0) / 4, energy, team)
+            mean = np.full((block.shape[0], 1), block.shape[0] ** -0.5)
+            (turn, *_), block, lost = absorb([mean], block, max(for_time - in_time, 0) / 4, team)
+            assert turn is not None
             turns, in_time = _widened(turns, before.core.shape[0], turn), in_time + lost
 
         allowed = (_SPACE_SHARE * self.tol) ** 2 * energy - in_space
         bases, small, lost_in_space = absorb(before.bases, block, allowed, team)
         core = moved(before.core, block)
-        core = stack_padded([core if ratio == 1 else core * ratio, xp.astype(small, xp.float64)])
+        core = stack_padded([core if ratio == 1 else core * ratio, small])
         in_space += lost_in_space
         # An update costs the square of the rank, so at high ranks it waits for more rows.
         if core.shape[0] > 1.25 * settled:
@@ -232,7 +235,7 @@ class StreamingHOSVD:
         if not self._steps:
             return Tucker(np.zeros(0), [np.zeros((0, 0))]), 0.0
         if self._read is None:
-            with self._team.guarded():
+            with self._team.guarded(), threads.reserved():
                 read = self._finish()
             self._read = read
         return self._read

@@ -214,7 +214,8 @@ class OpenSegment:
     def record(self) -> tuple[dict[str, Any], list[bytes]]:
         """The note, and this rank's blobs, that seal the segment. It stays as it is."""
         self._empty_tray()
-        ranks, coded = self._ranks, self._finish()
+        with threads.reserved():
+            ranks, coded = self._ranks, self._finish()
         with ranks.agreeing():
             series = {name: np.concatenate(rows) for name, rows in self._series.items()}
         kinds, blobs = packed(ranks, self._block, series)
