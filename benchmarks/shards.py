@@ -1,6 +1,7 @@
 """Shards: the error of a merge, what a shard costs, and two Dask workers beside one."""
 
 import argparse
+import os
 import pickle
 import tempfile
 import time
@@ -64,6 +65,14 @@ def log(name: str, rows: int) -> pa.Table:
     return pa.concat_tables([once] * (rows // len(once) + 1))
 
 
+def pin(dask_worker: Any) -> None:
+    """Give a worker one core, as it would have one machine. Linux only."""
+    pa.set_cpu_count(1)
+    core = sorted(os.sched_getaffinity(0))[dask_worker.name]
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+
+
 def workers(name: str, files: int, rows: int) -> Iterator[list[object]]:
     from distributed import Client, LocalCluster
 
@@ -76,7 +85,7 @@ def workers(name: str, files: int, rows: int) -> Iterator[list[object]]:
         times = {}
         with LocalCluster(n_workers=2, threads_per_worker=1, **where) as cluster:
             client = Client(cluster)
-            client.run(pa.set_cpu_count, 1)  # a worker stands for one core
+            client.run(pin)
             for count in (2, 1):
                 cluster.scale(count)
                 while len(client.nthreads()) != count:
