@@ -103,6 +103,12 @@ def test_types_and_scales(decompose):
             assert relative_error(decompose(data, tol), data) <= tol
 
 
+def test_blocks_that_shrink_in_time_join_a_time_factor_of_high_rank(rng):
+    slow = np.repeat(rng.standard_normal((30, 30, 50)), 8, axis=2)  # each block brings 4 directions
+    model = fed(slow, 1e-2)
+    assert model.ranks[-1] == 50 and relative_error(model.result(), slow) <= model.error <= 1e-2
+
+
 def test_noise_under_the_tolerance_does_not_fill_memory():
     tensor = waves((16, 16, 1500), terms=2, noise=0.005)
     model = fed(tensor, 1e-2, memory=100_000)

@@ -185,6 +185,14 @@ def test_smooth_snapshots_shrink_so_that_segments_stay_long(tol, quirk, rng):
     assert segments[0][1].steps >= 20  # the buffer holds 8 at most
 
 
+def test_small_snapshots_shrink_no_further_than_one_tile_of_time():
+    field = np.linspace(1, 2, 600)[:, None] * np.sin(np.arange(100) / 9)
+    segments = list(stream(field, 1e-2, memory=24_000))
+    assert [segment.steps for _, segment in segments] == [512, 88]
+    for part, segment in segments:
+        check(part, segment, 1e-2)
+
+
 def test_noise_is_sealed_by_memory(rng):
     field = rng.standard_normal((20, 40, 40))
     assert [s.steps for _, s in stream(field, 1e-2, memory=8 * 4 * 1600)] == [8, 8, 4]

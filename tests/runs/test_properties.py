@@ -39,7 +39,9 @@ def test_a_log_shows_what_was_committed(moves):
                 writer.release()
                 writer, pending = log.Writer(path, "a"), list(committed)
             else:
-                writer.commit() if move == "commit" else writer.keep(move)
+                if move != "commit":
+                    del writer.log.records[move:]
+                writer.commit()
                 pending = pending if move == "commit" else pending[:move]
                 committed = list(pending)
             assert held(path) == committed

@@ -163,11 +163,6 @@ class Writer:
         self.log.records.append(record)
         return record
 
-    def keep(self, count: int) -> None:
-        """Drop all but the first `count` records, durably."""
-        del self.log.records[count:]
-        self.commit()
-
     def commit(self, closed: bool = False) -> None:
         """Make the records durable and visible, and drop whatever lies beyond them."""
         self._write(0, sync=True)

@@ -23,7 +23,13 @@ Balance = Callable[[Callable[[Any], Any], float, int], float]
 def tolerance(tol: object) -> float:
     if isinstance(tol, Real) and 0 < float(tol) < 1:
         return float(tol)
-    raise InputError(f"tol must be a number above 0 and below 1, not {tol!r}")
+    raise InputError(f"the tolerance tol must be a number above 0 and below 1, not {tol!r}")
+
+
+def reference(relative_to: object) -> str:
+    if relative_to not in ("spread", "norm"):
+        raise InputError(f'relative_to must be "spread" or "norm", not {relative_to!r}')
+    return str(relative_to)
 
 
 def model_tolerance(tol: object) -> float:
@@ -47,13 +53,13 @@ class Promise(NamedTuple):
 
     def allowed(self, moments: Moments) -> float:
         """Over the blocks of a grid, the squares of these sum to no more than the grid's."""
-        reference, wider = (
+        own, wider = (
             m.std if self.relative_to == "spread" else m.rms()
             for m in (moments, self.grid or moments)
         )
         if self.grid:  # equal errors cost the fewest bytes, but shrinking spent by the block's own
-            reference = math.hypot(math.sqrt(0.1) * reference, math.sqrt(0.9) * wider)
-        return self.tol * reference * (1 - 1e-5)  # the moments are rounded too
+            own = math.hypot(math.sqrt(0.1) * own, math.sqrt(0.9) * wider)
+        return self.tol * own * (1 - 1e-5)  # the moments are rounded too
 
     def rounding(self, moments: Moments) -> float:
         """A bound on what rounding the decoded values to their type adds."""

@@ -53,6 +53,14 @@ def reflect(learned: NDArray[np.int64], columns: Floats) -> Floats:
     return result
 
 
+@kernel(inline=True)
+def _to_normal(vector: Any, squares: float) -> Any:
+    """Turn `vector` into the normal that reflects it on axis 0. Returns half its squared length."""
+    length, pivot = np.sqrt(squares), vector[0]
+    vector[0] += -length if pivot < 0 else length
+    return squares + abs(pivot) * length
+
+
 @kernel(reorder=True)
 def _panels(learned: Any, normals: Any, weights: Any) -> None:
     """Fill zeroed V and W (k, n), so that each `_PANEL` of reflections is I - V'W in its rows."""
@@ -62,9 +70,7 @@ def _panels(learned: Any, normals: Any, weights: Any) -> None:
         for i in range(size - j):
             normal[i] = learned[j, j + i]
             squares += normal[i] * normal[i]
-        length, pivot = np.sqrt(squares), normal[0]
-        normal[0] += -length if pivot < 0 else length
-        scale = 1 / np.sqrt(squares + abs(pivot) * length)
+        scale = 1 / np.sqrt(_to_normal(normal, squares))
         for i in range(size - j):
             weight[j + i] = normal[i] = normal[i] * scale
         for earlier in range(j - j % _PANEL, j):
@@ -92,13 +98,12 @@ def quantise_vectors(vectors: Any, gains: Any, learned: Any) -> int:
             squares += normal[i] * normal[i]
         if squares == 0:
             return j
-        length, pivot = np.sqrt(squares), normal[0]
-        normal[0] += -length if pivot < 0 else length
+        half = _to_normal(normal, squares)
         for later in range(j + 1, count):
             vector, overlap = vectors[later, j:], 0.0
             for i in range(size - j):
                 overlap += normal[i] * vector[i]
-            overlap /= squares + abs(pivot) * length
+            overlap /= half
             for i in range(size - j):
                 vector[i] -= overlap * normal[i]
     return count

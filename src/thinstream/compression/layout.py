@@ -84,6 +84,10 @@ class Layout:
         return xp.reshape(part, shape)[crop]
 
 
+def index(box: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(part.start, part.stop, part.step) for part in box)
+
+
 def four_way(shape: Sequence[int]) -> tuple[int, int, int, int]:
     """`shape` as the coder's components, planes, rows and columns."""
     if len(shape) < 3:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Array, beside, namespace, to_host
+from thinstream.compression.layout import index
 from thinstream.compression.wire import Reader, damaged, inflate, pack
 
 
@@ -42,7 +43,7 @@ class Masks:
     def blank(self, block: NDArray[np.floating], box: list[range]) -> None:
         """Write NaN to the missing cells of `block`, which holds the cells in `box`."""
         cells = math.prod(self._shape)
-        crop = tuple(slice(part.start, part.stop, part.step) for part in box[1:])
+        crop = index(box[1:])
         for steps, record in self._records:
             wanted = [(row, t - steps.start) for row, t in enumerate(box[0]) if t in steps]
             if not wanted:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from thinstream.algebra.arrays import Array, Floats, namespace
 from thinstream.compression import core
 from thinstream.compression.buffer import Frame, type_beside
-from thinstream.compression.layout import Layout
+from thinstream.compression.layout import Layout, index
 from thinstream.compression.masks import Masks
 from thinstream.compression.moments import Moments
 from thinstream.compression.passes import spans
@@ -79,7 +79,7 @@ def read(
         for steps, record in records_in(reader, shape[0]):
             if wanted := within(box[0], steps):
                 block = decode_exact(record, (len(steps), *shape[1:]), dtype)
-                yield block[_index([wanted, *box[1:]])]
+                yield block[index([wanted, *box[1:]])]
         return
     frame = Frame(reader.real(), math.ldexp(1.0, reader.whole(2 * _BIAS) - _BIAS))
     output = Output(frame, reader.real(), reader.real(), bool(reader.whole(1)))
@@ -97,7 +97,7 @@ def read(
         for steps, record in corrections:
             if wanted := within(times, steps):
                 levels = core.read_levels(record, (len(steps), *shape[1:]))
-                block[row : row + len(wanted)] += step * levels[_index([wanted, *box[1:]])]
+                block[row : row + len(wanted)] += step * levels[index([wanted, *box[1:]])]
                 row += len(wanted)
         masks.blank(block, [times, *box[1:]])
         for rows in spans(len(block), _ROUNDED // block[0].size):
@@ -119,7 +119,3 @@ def records_in(reader: Reader, total: int) -> Iterator[tuple[range, bytes]]:
         stop = start + reader.whole(total - start)
         yield range(start, stop), reader.blob()
         start = stop
-
-
-def _index(box: list[range]) -> tuple[slice, ...]:
-    return tuple(slice(part.start, part.stop, part.step) for part in box)

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from thinstream import threads
 from thinstream.algebra.arrays import Array, namespace
 from thinstream.compression import encoding, pieces, shrinking
-from thinstream.compression.budget import Balance, Promise, tolerance
+from thinstream.compression.budget import Balance, Promise, reference, tolerance
 from thinstream.compression.buffer import SINGLE_FROM, Buffer, as_real_array, type_beside
 from thinstream.compression.layout import LONGEST
 from thinstream.compression.moments import Moments
@@ -58,16 +58,16 @@ class SegmentEncoder:
         self.shape, self.dtype = tuple(shape), np.dtype(dtype).newbyteorder("=")
         if self.dtype.kind not in "biuf" or self.dtype.itemsize > 8:
             raise InputError(f"only real numbers of up to 64 bits can be coded, not {self.dtype}")
-        if relative_to not in ("spread", "norm"):
-            raise InputError(f"relative_to must be 'spread' or 'norm', not {relative_to!r}")
         if max_error is not None:
             max_error = positive_number("max_error", max_error)
         whole = whole or self.dtype.kind != "f"
-        self._promise = Promise(self.dtype, tolerance(tol), relative_to, max_error, whole)
+        self._promise = Promise(
+            self.dtype, tolerance(tol), reference(relative_to), max_error, whole
+        )
         tiles = _SMALL_SEGMENT // LONGEST // max(1, math.prod(self.shape))
-        self._most_steps = LONGEST * min(max(1, tiles), 128)
+        self._longest = LONGEST * min(max(1, tiles), 128)
         single = tol >= SINGLE_FROM and max_error is None
-        self._buffer = Buffer(self.shape, self.dtype, single, memory, self._most_steps)
+        self._buffer = Buffer(self.shape, self.dtype, single, memory, self._longest)
         self._values = memory // (4 if single else 8)  # that the memory holds
         self.clear()
 
@@ -96,6 +96,11 @@ class SegmentEncoder:
         except InputError:
             self._buffer.truncate(before)
             raise
+
+    @property
+    def _most_steps(self) -> int:
+        """Shrunk snapshots are arranged a buffer at a time, so their time axis cannot be folded."""
+        return LONGEST if self._shrunk else self._longest
 
     @property
     def room(self) -> int:

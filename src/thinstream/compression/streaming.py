@@ -322,7 +322,7 @@ def _widened(turns: list[Floats], rows: int, turn: Floats) -> list[Floats]:
     """`turns` once a core of `rows` gains a block whose own time factor is `turn`."""
     last = turns[-1] if turns else np.zeros((0, 0))
     parts, top, left = [last, np.eye(rows - last.shape[1]), turn], 0, 0
-    joined = np.zeros(np.sum([part.shape for part in parts], axis=0))
+    joined = np.zeros((sum(map(len, parts)), sum(part.shape[1] for part in parts)))
     for part in parts:
         joined[top : (top := top + len(part)), left : (left := left + part.shape[1])] = part
     return [*turns[:-1], joined]

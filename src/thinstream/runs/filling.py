@@ -1,8 +1,6 @@
 """The open segment: snapshots that have been accepted and are not yet on disk."""
 
 from collections.abc import Collection, Mapping
-from contextlib import closing
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,12 +8,11 @@ from numpy.typing import NDArray
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array
-from thinstream.compression import EncodedSegment, Moments, SegmentEncoder
+from thinstream.compression import SegmentEncoder
 from thinstream.compression.buffer import as_real_array
 from thinstream.errors import InputError
 from thinstream.formats.fields import conventions
-from thinstream.runs import exact, resuming
-from thinstream.runs.balancing import Trade
+from thinstream.runs import exact, finishing, resuming
 from thinstream.runs.figures import Figures, joined
 from thinstream.runs.gaps import Gaps, join_sides
 from thinstream.runs.matching import exact_values
@@ -57,7 +54,6 @@ class OpenSegment:
         self._ranks, self._layout, self._block, self._memory = ranks, layout, block, memory
         self._gaps = {name: Gaps(layout.variables[name]) for name in block if name in layout.coded}
         self._encoders: dict[Part, SegmentEncoder] = {}
-        self._cells: dict[Part, int] = {}
         self.longest, self._on_host, self._tol = MOST_STEPS, True, settings.tol
         total = sum(volume(cells) for name, cells in layout.whole().items() if name in layout.coded)
         for name, gaps in self._gaps.items():
@@ -67,7 +63,6 @@ class OpenSegment:
                 settings.max_error,
             )
             for index, cells in layout.tiles(name, block[name]):
-                self._cells[name, index] = volume(cells)
                 self._encoders[name, index] = SegmentEncoder(
                     layout.coded_shape(name, cells),
                     gaps.dtype,
@@ -214,8 +209,9 @@ class OpenSegment:
     def record(self) -> tuple[dict[str, Any], list[bytes]]:
         """The note, and this rank's blobs, that seal the segment. It stays as it is."""
         self._empty_tray()
+        ranks = self._ranks
         with threads.reserved():
-            ranks, coded = self._ranks, self._finish()
+            coded = finishing.finish(ranks, self._encoders, self._tol, self._on_host)
         with ranks.agreeing():
             series = {name: np.concatenate(rows) for name, rows in self._series.items()}
         kinds, blobs = packed(ranks, self._block, series)
@@ -223,48 +219,11 @@ class OpenSegment:
             sides = [join_sides(self._sides[part])] if part in self._sides else []
             blobs[part[0]] += [done.data, *sides]
         own = {p: Figures(d.count, d.mean, d.std, d.rms_error, d.ranks) for p, d in coded.items()}
-        tiles = self._by_part(own)
+        tiles = finishing.by_part(ranks, own)
         inputs = [resuming.entry(ends) for ends in zip(*ranks.gathered(self.inputs), strict=True)]
         figures = [joined(tiles[part]) for part in self._layout.parts()]
         note = segment_note(self.steps, figures, kinds, inputs)
         return note, [blob for own in blobs.values() for blob in own]
-
-    def _by_part(self, own: dict[Part, Any]) -> dict[Part, list[Any]]:
-        """What the ranks that have a tile of each part say about it."""
-        found: dict[Part, list[Any]] = {}
-        for told in self._ranks.gathered(own):
-            for part, item in told.items():
-                found.setdefault(part, []).append(item)
-        return found
-
-    def _finish(self) -> dict[Part, EncodedSegment]:
-        ranks, encoders = self._ranks, self._encoders
-        tiles = self._by_part({part: encoder.moments for part, encoder in encoders.items()})
-        grids = {part: reduce(Moments.join, own) for part, own in tiles.items() if len(own) > 1}
-        coded, failure = {}, None
-        for part, grid in grids.items():
-            unit = self._tol * grid.std
-            if unit and 2 * len(tiles[part]) > ranks.size:  # or most ranks would only wait
-                with closing(Trade(ranks, unit)) as trade:
-                    try:
-                        if part in encoders and failure is None:
-                            coded[part] = encoders[part].finish(grid, trade)
-                    except Exception as error:  # the other ranks still count on every trade
-                        failure = error
-
-        def finish(part: Part) -> EncodedSegment:
-            return encoders[part].finish(grids.get(part))
-
-        # Whole parts side by side use the cores better than the codec can inside one, if they are
-        # even. A device's current stream belongs to the calling thread.
-        rest = {part: cells for part, cells in self._cells.items() if part not in coded}
-        even = max(rest.values(), default=0) * threads.count() <= 1.25 * sum(rest.values())
-        with ranks.agreeing():
-            if failure is not None:
-                raise failure
-            done = threads.each(finish, rest) if even and self._on_host else map(finish, rest)
-            coded |= zip(rest, done, strict=True)
-        return {part: coded[part] for part in encoders}
 
 
 def packed(

@@ -1,9 +1,10 @@
 """The settings that a `Compressor` is given, checked and squared with those of its file."""
 
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
+from thinstream.compression.budget import reference, tolerance
 from thinstream.errors import InputError
 from thinstream.runs.contents import Contents
 from thinstream.runs.records import Settings
@@ -14,13 +15,9 @@ def checked(tol: Any, relative_to: Any, max_error: Any, variable_axis: Any) -> d
     """The settings that were given, under their names in `Settings`."""
     asked: dict[str, Any] = {}
     if tol is not None:
-        if not isinstance(tol, Real) or not 0 < float(tol) < 1:
-            raise InputError(f"the tolerance tol must be above 0 and below 1, not {tol!r}")
-        asked["tol"] = float(tol)
+        asked["tol"] = tolerance(tol)
     if relative_to is not None:
-        if relative_to not in ("spread", "norm"):
-            raise InputError(f'relative_to must be "spread" or "norm", not {relative_to!r}')
-        asked["relative_to"] = relative_to
+        asked["relative_to"] = reference(relative_to)
     if max_error is not None:
         asked["max_error"] = positive_number("max_error", max_error)
     if isinstance(variable_axis, str):

@@ -3,21 +3,18 @@
 Whatever can fail on one rank runs inside `agreeing`, so all ranks always take the same path.
 """
 
-import os
 import sys
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thinstream import mpi
-from thinstream.archive import log
 from thinstream.errors import InputError
 
 GRACE = 10.0  # seconds that a rank which has failed waits for the others
@@ -106,52 +103,3 @@ class Ranks:
             if waited > 1e-4:
                 time.sleep(min(waited / 16, 1e-3))
         return summed
-
-
-class Writer:
-    """A `log.Writer` on rank 0, whose list of records every rank has a copy of."""
-
-    def __init__(self, ranks: Ranks, path: str | os.PathLike[str], mode: log.Mode) -> None:
-        def opened() -> log.Log:
-            try:
-                self._writer = log.Writer(path, mode)
-            except FileExistsError as error:
-                hint = 'it exists; mode="a" continues it and mode="w" replaces it'
-                raise FileExistsError(error.errno, hint, os.fspath(path)) from None
-            return self._writer.log
-
-        self._ranks = ranks
-        copy = ranks.from_root(opened)
-        self.log = copy if ranks.rank else self._writer.log
-
-    def append(self, note: Any, blobs: Sequence[bytes] = ()) -> log.Record:
-        """Add every rank's blobs in rank order. Rank 0 holds only one other's at a time."""
-        ranks, comm = self._ranks, self._ranks.comm
-        count = sum(ranks.gathered(len(blobs)))
-        others = (blob for rank in range(1, ranks.size) for blob in comm.recv(source=rank))
-
-        def write() -> log.Record:
-            try:
-                return self._writer.append(note, chain(blobs, others), count)
-            finally:
-                for _ in others:  # after a failure, the ranks that are still sending
-                    pass
-
-        if ranks.rank:
-            comm.send(list(blobs), dest=0)
-        record = ranks.from_root(write)
-        if ranks.rank:
-            self.log.records.append(record)
-        return record
-
-    def keep(self, count: int) -> None:
-        """Drop all but the first `count` records, durably."""
-        del self.log.records[count:]
-        self.commit()
-
-    def commit(self, closed: bool = False) -> None:
-        self._ranks.from_root(lambda: self._writer.commit(closed))
-
-    def release(self) -> None:
-        if self._ranks.rank == 0:
-            self._writer.release()

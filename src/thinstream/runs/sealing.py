@@ -18,9 +18,10 @@ from thinstream.runs.filling import OpenSegment, packed
 from thinstream.runs.gaps import Gaps
 from thinstream.runs.matching import Match, first_layout
 from thinstream.runs.placing import Placement
-from thinstream.runs.ranks import Ranks, Writer
+from thinstream.runs.ranks import Ranks
 from thinstream.runs.records import Layout, Part
 from thinstream.runs.resuming import Stretch
+from thinstream.runs.writing import Writer
 
 _FEWEST_REPAYING = 16
 

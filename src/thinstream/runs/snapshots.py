@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Array, namespace, to_host
 from thinstream.errors import InputError
-from thinstream.formats.fields import conventions, labelled
+from thinstream.formats.fields import conventions, labelled, time_dims
 from thinstream.formats.fields.layout import TIME, UNNAMED, Fields, Variable, name_dims, storable
 
 _SOURCE = "the snapshot"
@@ -99,10 +99,10 @@ def _from_dataset(dataset: Any, time_dim: str | None) -> Fields:
     """A dataset with a time dimension is several snapshots; without, it is one."""
     found = {str(name): variable for name, variable in dataset.variables.items()}
     if time_dim is None:
-        dims = [str(dim) for dim in dataset.dims if labelled.is_time(str(dim), found.get(dim))]
+        dims = [str(dim) for dim in dataset.dims if time_dims.is_time(str(dim), found.get(dim))]
         if len(dims) > 1:
             raise InputError(f"any of {', '.join(dims)} could be time; give Compressor time_dim=")
-        time_dim = dims[0] if dims else labelled.scalar_time(found) or TIME
+        time_dim = dims[0] if dims else time_dims.scalar_time(found) or TIME
     extra = [str(name) for name in dataset.coords if name not in dataset.dims and name != time_dim]
     variables, dates = {}, {}
     for name, given in found.items():

@@ -1,7 +1,7 @@
 """Open the files of one run, and put them in order: side by side, and one after another."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -219,11 +219,10 @@ def _side_by_side(files: Sequence[Fields]) -> Fields:
                     raise InputError(
                         f"{dim} has the size {size} in {file.source}, but {sizes[dim]} before it"
                     )
-    releases: list[Callable[[], None]] = [file.release for file in files]
 
     def release() -> None:
-        for each in releases:
-            each()
+        for file in files:
+            file.release()
 
     release()
     return Fields(

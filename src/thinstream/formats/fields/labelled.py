@@ -1,9 +1,8 @@
-"""NetCDF, HDF5 and Zarr files, and xarray objects, as fields."""
+"""NetCDF, HDF5 and Zarr files as fields."""
 
-import math
 import mmap
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,17 +13,10 @@ from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Array
 from thinstream.errors import InputError
-from thinstream.formats.fields import conventions
+from thinstream.formats.fields import conventions, time_dims
 from thinstream.formats.fields.layout import TIME, Box, Fields
-from thinstream.formats.fields.staging import (
-    Stored,
-    axis_number,
-    stored_fields,
-    unnamed_dims,
-)
+from thinstream.formats.fields.staging import Stored, stored_fields, unnamed_dims
 
-_TIME_NAMES = {"t", "time", "times", "timestep", "timesteps", "time_step", "time_counter"}
-_LATER_NAMES = {"step", "steps", "snapshot", "frame", "iteration", "record", "date"}
 _DECODERS = ["mask_and_scale", "concat_characters"]
 _DECODERS += ["decode_times", "decode_timedelta", "decode_coords"]
 _CHUNK_CACHE = 1 << 20
@@ -48,10 +40,10 @@ def open_labelled(
             dims = unnamed_dims(str(path), arrays, _axis_of(time_dim, dims), one_snapshot)
             found = TIME
         elif one_snapshot:
-            found = time_dim or scalar_time(variables) or TIME
+            found = time_dim or time_dims.scalar_time(variables) or TIME
         else:
             unlimited = file.groups()["/"].encoding.get("unlimited_dims", ())
-            found = _time_dim(str(path), variables, dims, unlimited, time_dim, several)
+            found = time_dims.find(str(path), variables, dims, unlimited, time_dim, several)
         if found in arrays and len(arrays[found].shape) < 2:  # saves opening it again to sort files
             times = arrays[found].read(())
             arrays[found] = replace(arrays[found], read=lambda box: times[box], chunks=None)
@@ -189,70 +181,6 @@ def _axis_of(time_dim: str | None, dims: Mapping[str, tuple[str, ...]]) -> str |
     """The NetCDF library's name for an unnamed dimension, as an axis."""
     owners = sorted((names for names in dims.values() if time_dim in names), key=len)
     return str(owners[-1].index(str(time_dim))) if owners else time_dim
-
-
-def is_time(name: str, variable: Any | None) -> bool:
-    """Whether a dimension or scalar of this name, with this coordinate, is plainly time."""
-    if name.lower() in _TIME_NAMES:
-        return True
-    if variable is None:
-        return False
-    attrs = variable.attrs
-    return (
-        str(attrs.get("axis")).upper() == "T"
-        or str(attrs.get("standard_name")) == "time"
-        or conventions.counts_dates(attrs)
-        or conventions.counts_dates(variable.encoding)
-        or variable.dtype.kind == "M"
-    )
-
-
-def scalar_time(variables: Mapping[str, Any]) -> str | None:
-    """The name of the scalar that says when a lone snapshot was taken."""
-    names = [name for name, v in variables.items() if v.ndim == 0 and is_time(name, v)]
-    return min(names, key=lambda name: name.lower() not in _TIME_NAMES, default=None)
-
-
-def _time_dim(
-    source: str,
-    variables: Mapping[str, Any],
-    dims: Mapping[str, tuple[str, ...]],
-    unlimited: Iterable[str],
-    asked: str | None,
-    several: bool,
-) -> str:
-    """The dimension to stream along, or the name of a scalar time if the file is one snapshot."""
-    used = list(dict.fromkeys(dim for names in dims.values() for dim in names))
-    largest = dims[max(variables, key=lambda name: math.prod(variables[name].shape))]
-    if asked is not None:
-        if asked in used or (asked in variables and variables[asked].ndim == 0):
-            return asked
-        if len(alike := [dim for dim in used if dim.lower() == asked.strip().lower()]) == 1:
-            return alike[0]
-        if asked.removeprefix("-").isdecimal():
-            return largest[axis_number(source, asked, len(largest))]
-        raise InputError(f"{source} has no dimension {asked!r}; it has {', '.join(used)}")
-    scalar = scalar_time(variables)
-    tests: list[Callable[[str], bool]] = [
-        lambda dim: dim.lower() in _TIME_NAMES and dim in largest,
-        lambda dim: is_time(dim, variables.get(dim)) and dim in largest,
-        lambda dim: is_time(dim, variables.get(dim)),
-        lambda dim: not scalar and (dim.lower() in _LATER_NAMES or dim.lower().endswith("time")),
-        lambda dim: not scalar and dim in unlimited and not _is_space(variables.get(dim)),
-    ]
-    for test in tests:
-        if len(found := [dim for dim in used if test(dim)]) == 1:
-            return found[0]
-    if scalar and several:
-        return scalar
-    raise InputError(
-        f"cannot tell which dimension of {source} is time; give --time-dim with one of "
-        f"{', '.join(used)}, or --one-per-file if each file is one snapshot"
-    )
-
-
-def _is_space(coordinate: Any | None) -> bool:
-    return coordinate is not None and str(coordinate.attrs.get("axis")).upper() in ("X", "Y", "Z")
 
 
 def one_snapshot(fields: Fields) -> Fields:

@@ -30,7 +30,7 @@ Progress = Callable[[int], None]
 Convert = Callable[[NDArray[Any]], NDArray[Any]]
 
 _CHUNK_BYTES = 2_000_000
-_CACHED_BYTES = 64_000_000
+_CACHED_BYTES = 16_000_000
 _TIME_UNITS = {"D": "days", "h": "hours", "m": "minutes", "s": "seconds", "ms": "milliseconds"}
 _TIME_UNITS |= {"us": "microseconds", "ns": "nanoseconds"}
 
@@ -49,9 +49,9 @@ def write(fields: Fields, path: Path, progress: Progress = lambda _: None) -> No
 
     def read(name: str, times: slice) -> NDArray[Any]:
         nonlocal done
-        if done > _CACHED_BYTES:
-            _uncache(temporary)
         values = fields.read(name, times)
+        if done % _CACHED_BYTES + values.nbytes >= _CACHED_BYTES and done > 4 * _CACHED_BYTES:
+            _uncache(temporary)
         progress(done := done + values.nbytes)
         return values
 
@@ -78,7 +78,7 @@ def _in_blocks(
     """Blocks of whole `span`s of snapshots, time first, decoded while earlier ones are written."""
     variable = fields.variables[name]
     length = 1 if variable.time_axis is None else fields.length
-    spans = blocks(0, -(-length // span), span * variable.nbytes)
+    spans = blocks(0, -(-length // span), span * variable.nbytes, _CHUNK_BYTES)
     ranges = (slice(part.start * span, min(part.stop * span, length)) for part in spans)
     read = ((times, convert(fields.read(name, times))) for times in ranges)
     with ahead(read, variable.nbytes) as ready:
