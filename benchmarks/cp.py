@@ -17,7 +17,7 @@ import numpy as np
 import thinstream as ts
 from benchmarks import cp_genten, cp_streams
 from benchmarks.cp_streams import Stream, match_score, planted_counts, planted_gaussian
-from benchmarks.harness import DATA, print_table
+from benchmarks.harness import DATA, print_table, seconds
 
 Rows = Iterator[list[object]]
 STREAMS: dict[str, Callable[[Path], Stream]] = {
@@ -76,7 +76,7 @@ def default(names: list[str], data: Path) -> None:
     def rows() -> Rows:
         for name, stream in load(names, data):
             row = _against_genten(stream, cp_genten.TUNED[name], repeats=3)
-            model, each = follow(stream, repeats=2)
+            model, each = follow(stream, repeats=3)
             cold = f"{row[1] / each / 1e3:.1f}", f"{stream.global_loss(model, start=10):.5g}"
             yield [name, *row[1:], len(stream.slices), *cold]
 
@@ -97,7 +97,7 @@ def published(names: list[str], data: Path) -> None:
                 settings = cp_genten.TUNED[name] if label == "tuned" else cp_genten.NOTEBOOK
                 short = replace(stream, slices=stream.slices[: 10 + count])
                 solver = cp_genten.as_adam(settings)
-                yield [label, count, *_against_genten(short, settings, solver=solver)]
+                yield [label, count, *_against_genten(short, settings, repeats=2, solver=solver)]
 
     header = ["settings", "slices", "ts.Adam", "GenTen, ms a slice", "ours", "ratio"]
     print_table([*header, "its loss", "ours"], rows())
@@ -142,10 +142,7 @@ def sizes(names: list[str], data: Path) -> None:
         first, *slices = map(ts.Events, cells)
         model = ts.StreamingCP(16, loss, init=(None, [rng.random((n, 16)) for n in (*shape, 1)]))
         model.update(first)
-        began = time.perf_counter()
-        for x in slices:
-            model.update(x)
-        return (time.perf_counter() - began) / len(slices)
+        return float(np.median([seconds(partial(model.update, x), 1) for x in slices]))
 
     def rows() -> Rows:
         for loss in ("poisson", "bernoulli", "gaussian"):

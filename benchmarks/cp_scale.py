@@ -45,7 +45,17 @@ def _raw(stream: Stream) -> list[ts.Events]:
 
 def _each_slice(init: ts.CP, slices: list[Any], **options: Any) -> float:
     model = ts.StreamingCP(len(init.weights), init=init, **options)
-    return min(seconds(partial(model.update, x), 1) for x in 2 * slices)
+    return min(seconds(partial(model.update, x), 1) for x in 4 * slices)
+
+
+def _formula(init: ts.CP, slices: list[ts.Events], ranks: int) -> int:
+    """The bytes that a rank sends for a slice, less its flags and temporal rows."""
+    shape, events = [len(a) for a in init.factors[:-1]], np.mean(list(map(len, slices)))
+    raw = slices[0].values is None
+    cells = 8 * (len(shape) + (not raw)) * events / ranks
+    if events < max(20_000, sum(shape)):
+        return round(cells)
+    return round(raw * cells + 8 * len(init.weights) * sum(shape) + 4 * len(shape) * max(shape))
 
 
 def _on_ranks(job: Path) -> None:
@@ -60,7 +70,7 @@ def _on_ranks(job: Path) -> None:
             parts = [ts.Events(coords[comm.rank], values[comm.rank]) for coords, values in split]
         comm.bytes = 0
         each = _each_slice(init, parts, comm=comm, **options)
-        results.append((each, comm.bytes // (2 * len(slices))))
+        results.append((each, comm.bytes // (4 * len(slices))))
     if comm.rank == 0:
         job.write_bytes(pickle.dumps(results))
 
@@ -100,9 +110,10 @@ def main(argv: list[str]) -> None:
     ):
         one, many = on_threads(partial(_each_slice, init, slices, **options))
         times = (f"{t * 1e3:.3g} ({one / t:.2f} x)" for t in (many, spread))
-        rows.append([label, f"{one * 1e3:.3g}", *times, f"{sent:,}"])
+        sizes = f"{sent:,}", f"{_formula(init, slices, cores):,}"
+        rows.append([label, f"{one * 1e3:.3g}", *times, *sizes])
     header = ["a slice at rank 16", "ms on 1 core", f"{cores} threads", f"{cores} ranks"]
-    print_table([*header, "bytes that a rank sends"], rows)
+    print_table([*header, "bytes that a rank sends", "by the formula"], rows)
 
     dense = planted_gaussian((1500, 1500), 16, count=2)
     positive = planted_gaussian((600, 600), 16, count=2)

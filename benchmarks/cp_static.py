@@ -5,6 +5,7 @@ is within 0.1% of the peer's, or lower. The loss is the relative error, or else 
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,8 +30,12 @@ def _start(tensor: Any, rank: int) -> list[np.ndarray]:
 
 
 def _timed(fit: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return fit(), time.perf_counter() - began
+    """The result, and the best time of up to five runs within a third of a second."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 0.3:
+        began, result = time.perf_counter(), fit()
+        times.append(time.perf_counter() - began)
+    return result, min(times)
 
 
 def genten(tensor: Any, rank: int, loss: str) -> tuple[ts.CP, float]:
@@ -81,7 +86,9 @@ def tensorly(tensor: Any, rank: int, loss: str) -> tuple[ts.CP, float]:
     from tensorly.decomposition import parafac
 
     start = (np.ones(rank, tensor.dtype), [a.astype(tensor.dtype) for a in _start(tensor, rank)])
-    model, seconds = _timed(partial(parafac, tensor, rank, 200, start, tol=1e-5, linesearch=True))
+    model, seconds = _timed(
+        lambda: parafac(tensor, rank, 200, copy.deepcopy(start), tol=1e-5, linesearch=True)
+    )
     return ts.CP(*model), seconds
 
 
@@ -126,7 +133,7 @@ def compare(tensor: Any, rank: int, loss: str, peers: dict[str, Any]) -> list[ob
     """The row for the peer that we lead by least. `peers` has each one's loss and seconds."""
     ts.static_gcp(tensor, rank, loss, max_iterations=1)  # compile
     ours = []
-    for limit in (3, 6, 12, 25, 50, 100, 200, 500):
+    for limit in (3, 6, 9, 12, 18, 25, 50, 100, 200, 500):
         if limit == 500 or not ours or ours[-1][0] > 1.001 * min(peers.values())[0]:
             model, seconds = _timed(
                 partial(ts.static_gcp, tensor, rank, loss, max_iterations=limit)

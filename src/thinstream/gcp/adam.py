@@ -9,26 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, Integers, namespace, to_host
-from thinstream.algebra.results import CP
-from thinstream.gcp import als
+from thinstream.gcp import als, expectation
 from thinstream.gcp.engine import Engine, bias_correction
 from thinstream.gcp.evaluation import total_loss
 from thinstream.gcp.factors import (
     Factors,
     Stacked,
     extended,
-    pruned,
     shape_of,
     unit_columns,
     weights_in_time,
-    with_spares,
 )
 from thinstream.gcp.history import History, Window
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.options import Adam
 from thinstream.gcp.sampling import Sample, Sampler, sampled_gradient, sampled_loss
+from thinstream.gcp.smooth import without_extremes
 from thinstream.gcp.solver import Effort, Problem, Solver
-from thinstream.gcp.tensors import Dense, Shape, Tensor, density, stack
+from thinstream.gcp.tensors import Shape, Tensor, stack
 
 
 class _Defaults(NamedTuple):
@@ -302,68 +300,30 @@ class Sampled(Solver):
             window.clock,
         ]
 
-    @staticmethod
-    def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
-        rng = np.random.default_rng(problem.seed)
-        if start is not None:
-            return _descend(problem, tensor, start, effort, rng, rescale=False)
+
+def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort) -> Factors:
+    rng = np.random.default_rng(problem.seed)
+    if start is not None:
+        return _descend(problem, tensor, start, effort, rng, rescale=False)
+    if problem.adam is not None or not tensor.values.any():
         start = _random_start(tensor, problem.rank, rng)
-        fitted = _descend(problem, tensor, start, effort, rng, rescale=True)
-        if problem.adam is not None:
-            return fitted
-        # With no solver chosen, try a second start too, whose spare components avoid local minima.
-        start = _gaussian_start(replace(problem, rank=with_spares(problem.rank)), tensor)
-        wide = _descend(problem, tensor, start, effort, rng, rescale=True)
-        start = _narrowed(problem, tensor, wide, rng)
-        second = _descend(problem, tensor, start, effort, rng, rescale=False)
-        return min(fitted, second, key=partial(total_loss, problem.loss, tensor))
-
-
-def _narrowed(problem: Problem, tensor: Tensor, wide: Factors, rng: np.random.Generator) -> Factors:
-    """The model `wide` at the problem's rank."""
-    kept = pruned(wide, problem.rank, problem.loss.nonnegative)
-    if problem.loss.nonnegative or not _fits_densely(tensor):
-        return kept
-    # A strong signed component can split in two, and pruning then drops a weak one. Least squares
-    # from random starts can merge the halves, at little cost beside the sampled steps.
-    target = Dense(tensor.shape, _values(wide), tensor.missing[:0])
-    starts = ([rng.standard_normal(factor.shape) for factor in kept] for _ in range(5))
-    fits = (_least_squares(problem, target, start) for start in (kept, *starts))
-    return min(fits, key=lambda fit: float(np.linalg.norm(_values(fit) - target.values)))
-
-
-def _values(factors: Factors) -> Floats:
-    return CP(np.ones(factors[0].shape[1]), factors).to_dense()
-
-
-def _fits_densely(tensor: Tensor) -> bool:
-    return isinstance(tensor, Dense) or density(tensor) > 0.1
-
-
-def _least_squares(problem: Problem, tensor: Tensor, start: Factors | None = None) -> Factors:
-    squares = replace(problem, loss=Loss.named("gaussian", problem.loss.nonnegative))
-    return als.fit(squares, tensor, start, Effort(100, 1e-4))
+        return _descend(problem, tensor, start, effort, rng, rescale=True)
+    # With no solver chosen, a quick fit under a kindred loss avoids most poor local minima.
+    loss, quick = problem.loss, Effort(100, 1e-4, predictive=True)
+    if loss.split is not None:
+        start = expectation.fit(replace(problem, loss=Loss.named("poisson")), tensor, None, quick)
+        return _descend(problem, tensor, start, effort, rng, rescale=True)
+    squares = replace(problem, loss=Loss.named("gaussian", loss.nonnegative))
+    plain = tensor._replace(values=without_extremes(tensor.values))
+    starts = _random_start(tensor, problem.rank, rng), als.fit(squares, plain, None, quick)
+    fits = (_descend(problem, tensor, each, effort, rng, rescale=True) for each in starts)
+    return min(fits, key=partial(total_loss, loss, tensor))
 
 
 def _random_start(tensor: Tensor, rank: int, rng: np.random.Generator) -> Factors:
     factors = weights_in_time([rng.random((size, rank)) for size in tensor.shape])
     factors[-1] *= (np.linalg.norm(tensor.values.reshape(-1)) or 1.0) / np.linalg.norm(factors[-1])
     return factors
-
-
-def _gaussian_start(problem: Problem, tensor: Tensor) -> Factors:
-    """The least-squares fit of the data without its extremes, or of yes and no as 1 and -1."""
-    values, loss = tensor.values, problem.loss
-    if loss.binary and not loss.nonnegative and _fits_densely(tensor):
-        tensor = tensor.dense()
-        values = 2 * tensor.values - 1
-        values[tuple(tensor.missing.T)] = 0
-    elif values.any():
-        limit = np.quantile(np.abs(values[values != 0]), 0.98)
-        values = np.clip(values, -limit, limit)
-    else:
-        return _random_start(tensor, problem.rank, np.random.default_rng(problem.seed))
-    return _least_squares(problem, tensor._replace(values=values))
 
 
 def _descend(

@@ -53,47 +53,59 @@ def _slot(table: Integers, known: Integers, cells: Integers, e: int) -> int:
     return slot
 
 
-def extent(coords: Integers, least: tuple[int, ...] | None) -> tuple[tuple[int, ...], int, bool]:
-    """The shape that covers the ids and `least`, the lowest id or 0, and whether rows ascend."""
+def extent(coords: Integers, least: tuple[int, ...] | None) -> tuple[tuple[int, ...], bool, bool]:
+    """The shape that covers the ids and `least`, whether an id is negative, and if rows ascend."""
 
     def survey(part: Integers) -> tuple[Any, ...]:
         sizes = np.array(least or (0,) * coords.shape[1], np.int64)
-        lowest, ascending = _survey(part, sizes)
-        return tuple(sizes.tolist()), lowest, ascending
+        negative, ascending = _survey(part, sizes)
+        return tuple(sizes.tolist()), negative, ascending
 
     if len(coords) < 2 * LEAST:
         return survey(coords)
     parts = (coords[span.start : span.stop + 1] for span in threads.spans(len(coords), LEAST))
-    shapes, lowest, ascending = zip(*threads.each(survey, parts), strict=True)
-    return tuple(map(max, zip(*shapes, strict=True))), min(lowest), all(ascending)
+    shapes, negative, ascending = zip(*threads.each(survey, parts), strict=True)
+    return tuple(map(max, zip(*shapes, strict=True))), any(negative), all(ascending)
 
 
-@kernel()
-def _survey(coords: Integers, sizes: Integers) -> tuple[int, bool]:
-    """Raise `sizes` to cover the ids. Return the lowest, and whether the rows strictly ascend."""
-    lowest, ascending = 0, True
-    for k in range(coords.shape[1]):
-        highest = -1
-        for e in range(len(coords)):
-            lowest, highest = min(lowest, coords[e, k]), max(highest, coords[e, k])
-        sizes[k] = max(sizes[k], min(highest, 2**62) + 1)
-    for e in range(1, len(coords)):
-        above = False
-        for k in range(coords.shape[1] - 1, -1, -1):
-            step = coords[e, k] - coords[e - 1, k]
-            above = (step > 0) | ((step == 0) & above)
-        if not above:
-            ascending = False
-            break
-    return lowest, ascending
+@kernel(allocates=False)
+def _survey(coords: Integers, sizes: Integers) -> tuple[bool, bool]:
+    """Raise `sizes` to cover the ids. Return whether one is negative, and whether rows ascend."""
+    signs, ascending = 0, True
+    for begin in range(0, len(coords), 512):  # a block is read from memory once
+        block = coords[max(begin - 1, 0) : begin + 512]
+        for k in range(coords.shape[1]):
+            highest = -1
+            for e in range(len(block)):
+                signs, highest = signs | block[e, k], max(highest, block[e, k])
+            sizes[k] = max(sizes[k], min(highest, 2**62) + 1)
+        last, cells = -1, 1.0
+        for k in range(coords.shape[1]):
+            cells *= sizes[k]
+        ascending &= cells < 2.0**63  # else the caller merely merges cells that are distinct
+        for e in range(len(block) if ascending else 0):
+            flat = 0
+            for k in range(coords.shape[1]):
+                flat = flat * sizes[k] + block[e, k]
+            ascending, last = ascending & (flat > last), flat
+    return signs < 0, ascending
 
 
-@kernel()
 def stamp(latest: Integers, coords: Integers, now: int) -> None:
     """latest[k, i] = now, for each id i that `coords` has in mode k."""
+    if len(coords) < 2 * LEAST:
+        _stamp(latest, coords, now)
+    else:
+        threads.each(lambda s: _stamp(latest, coords[s], now), threads.spans(len(coords), LEAST))
+
+
+@kernel(allocates=False)
+def _stamp(latest: Integers, coords: Integers, now: int) -> None:
     for e in range(len(coords)):
         for k in range(coords.shape[1]):
-            latest[k, coords[e, k]] = now
+            # Threads that only read a line can share it.
+            if len(coords) < LEAST or latest[k, np.uint64(coords[e, k])] != now:
+                latest[k, np.uint64(coords[e, k])] = now
 
 
 @kernel()
@@ -131,13 +143,14 @@ def distinct(coords: Integers, values: Floats) -> tuple[Integers, Floats]:
         ]
 
     kept = [s for part in threads.each(merged, threads.spans(len(bounds) - 1, 4)) for s in part]
-    end = 0
-    for span in kept:
-        size = span.stop - span.start
-        if span.start > end:
-            coords[end : end + size], values[end : end + size] = coords[span], values[span]
-        end += size
-    return coords[:end], values[:end]
+    count = sum(span.stop - span.start for span in kept)
+    # The gaps that repeats left are filled from the end, which moves far less than closing them.
+    gaps = [(a.stop, min(b.start, count)) for a, b in pairwise(kept) if a.stop < count]
+    if gaps:
+        to = np.concatenate([np.arange(*gap) for gap in gaps])
+        late = np.concatenate([np.arange(max(s.start, count), s.stop) for s in kept])
+        coords[to], values[to] = coords.take(late, axis=0), values[late]
+    return coords[:count], values[:count]
 
 
 def deal(coords: Integers, values: Any, piles: int) -> tuple[Integers, Any, Integers]:

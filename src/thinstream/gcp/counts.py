@@ -109,10 +109,12 @@ class Counts(Solver):
         rows, starts, seen = self.counts.rows, self.counts.origins, nnz(x)
         # Memory sets the pace on many cells, so a sample takes all steps but the last. One cell in
         # it stands for `step` events, which costs about rank * step of a deviance near `seen`.
-        mass = ranks.summed(x.comm, x.values.sum())
+        spans = passes.spans(len(x.values), rows.shape[1])
+        masses = threads.each(lambda span: float(x.values[span].sum()), spans)
+        mass = ranks.summed(x.comm, sum(masses))
         step = min(seen, mass) / (_SAMPLE * len(row))
         sampled = 4 * mass / step < seen and len(rows) < seen
-        part = _systematic(x, step) if sampled else x
+        part = _systematic(x, step, spans, masses) if sampled else x
         y, products = np.empty(len(part.values)), self._scratch(len(part.values))
         spans = passes.spans(len(y), rows.shape[1])
 
@@ -190,8 +192,12 @@ class Counts(Solver):
         return None if self.odds else row @ sums ** len(self.shape)
 
 
-def _systematic(x: Sparse, step: float) -> Sparse:
-    """A cell for each `step` of the values' sum, with that value."""
-    picks = np.empty(int(x.values.sum() / step) + 2, np.int64)
-    picks = picks[: cells.every(step, x.values, picks)]
-    return x._replace(values=np.full(len(picks), step), coords=x.coords[picks])
+def _systematic(x: Sparse, step: float, spans: list[slice], masses: list[float]) -> Sparse:
+    """A cell for each `step` of the values' sum, with that value. `masses` are the spans' sums."""
+
+    def pick(j: int) -> Integers:
+        picks = np.empty(int(masses[j] / step) + 2, np.int64)
+        return x.coords[spans[j]][picks[: cells.every(step, x.values[spans[j]], picks)]]
+
+    coords = np.concatenate(threads.each(pick, range(len(spans))))
+    return x._replace(values=np.full(len(coords), step), coords=coords)

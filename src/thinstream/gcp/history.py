@@ -1,5 +1,9 @@
 """The history term, which keeps the factors near what they were for earlier slices."""
 
+import math
+from itertools import accumulate
+from operator import mul
+
 import numpy as np
 
 from thinstream.algebra.arrays import Array, Floats, namespace
@@ -41,27 +45,25 @@ class History:
 
     def __init__(self, previous: list[Array], gram: Array) -> None:
         self.previous, self.gram = previous, gram
-        self.constant = namespace(gram).sum(self._times([b.T @ b for b in previous]))
+        self.constant = namespace(gram).sum(math.prod((b.T @ b for b in previous), start=gram))
 
     def value(self, factors: list[Array]) -> Array:
-        own, cross = self._grams(factors)
-        return self.constant + namespace(self.gram).sum(self._times(own) - 2 * self._times(cross))
+        own, cross = (math.prod(grams, start=self.gram) for grams in self._grams(factors))
+        return self.constant + namespace(self.gram).sum(own - 2 * cross)
 
     def gradients(self, factors: list[Array]) -> list[Array]:
-        own, cross = self._grams(factors)
+        own, cross = (_without_each(grams, 2 * self.gram) for grams in self._grams(factors))
         return [
-            a @ (2 * self._times(own, skip=k)) - b @ (2 * self._times(cross, skip=k))
-            for k, (a, b) in enumerate(zip(factors, self.previous, strict=True))
+            a @ p - b @ q for a, p, b, q in zip(factors, own, self.previous, cross, strict=True)
         ]
 
     def _grams(self, factors: list[Array]) -> tuple[list[Array], list[Array]]:
-        return [a.T @ a for a in factors], [
-            b.T @ a for a, b in zip(factors, self.previous, strict=True)
-        ]
+        pairs = zip(factors, self.previous, strict=True)
+        return [a.T @ a for a in factors], [b.T @ a for a, b in pairs]
 
-    def _times(self, grams: list[Array], skip: int | None = None) -> Array:
-        result = self.gram
-        for k, gram in enumerate(grams):
-            if k != skip:
-                result = result * gram
-        return result
+
+def _without_each(terms: list[Array], start: Array) -> list[Array]:
+    """For each of `terms`, `start` times all the others."""
+    before, after = accumulate(terms[:-1], mul, initial=start), accumulate(terms[:0:-1], mul)
+    *leading, last = before
+    return [*map(mul, leading, reversed(list(after))), last]

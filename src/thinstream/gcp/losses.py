@@ -116,7 +116,7 @@ def _bernoulli_logit() -> Loss:
     """m is the log-odds of a 1."""
     return Loss(
         lambda x, m: namespace(m).logaddexp(namespace(m).zeros_like(m), m) - x * m,
-        lambda x, m: 0.5 + 0.5 * namespace(m).tanh(0.5 * m) - x,  # the logistic, without overflow
+        lambda x, m: 1 / (1 + namespace(m).exp(namespace(m).minimum(-m, 80.0))) - x,
         domain="binary",
     )
 

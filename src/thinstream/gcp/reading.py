@@ -9,7 +9,16 @@ from thinstream.algebra.updates import Events, as_floats, require_ids
 from thinstream.errors import InputError
 from thinstream.gcp import cells
 from thinstream.gcp.losses import Loss
-from thinstream.gcp.tensors import Dense, Shape, Sparse, Tensor, cells_where, density, widen
+from thinstream.gcp.tensors import (
+    Dense,
+    Shape,
+    Sparse,
+    Tensor,
+    cells_where,
+    density,
+    reserving,
+    widen,
+)
 
 MAX_ORDER = 16
 # Within these, no solver's squares and cubes leave the range of a double.
@@ -33,7 +42,8 @@ def read(
     if single and not (narrow and 1e-8 < np.vdot(tensor.values, tensor.values) < 1e25):
         tensor = tensor._replace(values=tensor.values.astype(np.float64, copy=False))
     flat = tensor.values.reshape(-1)
-    squared_norm = float(np.vdot(flat, flat))
+    with reserving(tensor, loss):
+        squared_norm = float(np.vdot(flat, flat))
     if not _SMALLEST**2 <= squared_norm <= _LARGEST**2:
         _refuse(tensor, ~(np.abs(flat) <= _LARGEST), f"values must be finite, within {_LARGEST}")
         if squared_norm < 1:
@@ -80,8 +90,8 @@ def surveyed(
         coords = np.empty((0, len(shape or ())), np.int64)
     else:
         _require_order(coords.shape[1], shape)
-    sizes, lowest, ascending = cells.extent(coords := _plain(coords), stated or shape)
-    if lowest < 0:
+    sizes, negative, ascending = cells.extent(coords := _plain(coords), stated or shape)
+    if negative:
         require_ids(coords, coords.shape[1])
     return coords, sizes, ascending
 

@@ -26,15 +26,13 @@ def fit(problem: Problem, tensor: Tensor, start: Factors | None, effort: Effort)
 
     # Least squares can merge or miss components where the link bends or outliers pull. A second
     # start, from the first fit's working response, has the loss's own view of the data.
-    first = from_squares(without_extremes(loss, x.values))
+    first = from_squares(4 * x.values - 2 if loss.binary else without_extremes(x.values))
     second = from_squares(_working_response(loss, x.values, reconstruct(first[1])))
     return _descend(loss, x, min(first, second, key=lambda fit: fit[0])[1], effort)[1]
 
 
-def without_extremes(loss: Loss, values: Floats) -> Floats:
-    """What least squares can start from: the data clipped, or yes and no as 2 and -2."""
-    if loss.binary:
-        return 4 * values - 2
+def without_extremes(values: Floats) -> Floats:
+    """What least squares can start from, whatever the outliers."""
     sizes = np.abs(values[values != 0])
     limit = np.quantile(sizes[:: len(sizes) // 10_000 + 1], 0.98) if len(sizes) else 0.0
     return np.clip(values, -limit, limit)

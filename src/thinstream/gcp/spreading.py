@@ -41,9 +41,10 @@ def read(
     shapes = [each.shape for each in parts if each.shape]
     if not shapes:
         return reading.read(Events([]), None, loss, shape)
-    if part.shape and len(part.shape) != len(shapes[0]):
-        raise InputError(f"the slice has order {len(part.shape)}, but elsewhere {len(shapes[0])}")
-    sizes = tuple(map(max, zip(*shapes, strict=False)))
+    for other in shapes:
+        if len(other) != len(shapes[0]):
+            raise InputError(f"the slice has order {len(other)}, but elsewhere {len(shapes[0])}")
+    sizes = tuple(map(max, zip(*shapes, strict=True)))
     coords, missing = (ids.reshape(-1, len(sizes)) for ids in (coords, missing))
     dtypes = [each.dtype for each in parts if each.size and each.dtype is not None]
     if dtypes:

@@ -10,7 +10,7 @@ from thinstream.algebra.lanes import WIDTH
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_floats, require_finite
 from thinstream.errors import InputError
-from thinstream.gcp import als, expectation, multiplicative, reading, smooth, tensors
+from thinstream.gcp import adam, als, expectation, multiplicative, reading, smooth, tensors
 from thinstream.gcp.adam import Sampled
 from thinstream.gcp.counts import Counts
 from thinstream.gcp.factors import Factors, canonical, shape_of
@@ -61,7 +61,8 @@ def static_gcp(
     require_room(x.shape, problem.rank)
     if not squared_norm:
         return canonical([np.zeros((size, problem.rank)) for size in x.shape], single)
-    return canonical(fit_whole(problem, x, start, effort), single)
+    with tensors.reserving(x, problem.loss):
+        return canonical(fit_whole(problem, x, start, effort), single)
 
 
 def cp_als(tensor: Any, rank: int, **options: Any) -> CP:
@@ -93,7 +94,7 @@ def fit_whole(problem: Problem, x: Tensor, start: Factors | None, effort: Effort
         return multiplicative.fit(problem, x, start, effort)
     if problem.adam is None and not loss.nonnegative and cells < min(50 * nnz + 200_000, _EXACT):
         return smooth.fit(problem, x, start, effort)
-    return Sampled.fit(problem, x, start, effort)
+    return adam.fit(problem, x, start, effort)
 
 
 def choose(problem: Problem, shape: Shape, nnz: float, whole: bool = False) -> type[Solver]:

@@ -162,7 +162,8 @@ class StreamingCP:
         x, squared_norm, single = self._read(data, mask)
         if x.shape != self.shape:
             self._make_room(x.shape)
-        self._learner.add(x, empty=not squared_norm)
+        with tensors.reserving(x, self.loss):
+            self._learner.add(x, empty=not squared_norm)
         if squared_norm:
             self._recency.note(x, len(self))
             self._single = single and self._single is not False

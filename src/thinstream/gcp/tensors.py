@@ -5,15 +5,18 @@ Their arrays may be the caller's: never write to them, and keep only what `own` 
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from thinstream import threads
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.gcp import cells, ranks
 from thinstream.gcp.losses import Loss
 
 Shape = tuple[int, ...]
+_AS_IT_IS = nullcontext()
 LEAST_SPREAD = 20_000  # nonzeros
 
 
@@ -151,6 +154,12 @@ def along_longest(tensor: Sparse) -> Sparse:
         return tensor
     order = tensor.coords[:, np.argmax(tensor.shape)].argsort(kind="stable")
     return tensor._replace(values=tensor.values[order], coords=tensor.coords.take(order, axis=0))
+
+
+def reserving(tensor: Tensor, loss: Loss) -> AbstractContextManager[Any]:
+    """Keep the cores from BLAS where the passes over `tensor` are ours, and large."""
+    ours = isinstance(tensor, Sparse) or loss.name != "gaussian"
+    return threads.reserved() if ours and tensor.values.size > 20_000 else _AS_IT_IS
 
 
 def nnz(tensor: Tensor) -> int:
