@@ -385,6 +385,11 @@ def test_files_are_added_by_name(path, waves, error):
     assert error(field, ts.open(path)[:]) <= 1e-2
 
 
+def test_text_outside_unicode_is_damage():
+    with pytest.raises(ValueError, match="character"):
+        exact.unpack(exact.pack(np.array([0x110000], "<u4")), (1,), np.dtype("<U1"))
+
+
 def test_bad_keys(path, waves):
     run = written(path, waves(), tol=0.1)
     assert len(list(run["data"])) == 24

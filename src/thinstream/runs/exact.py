@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -118,6 +119,8 @@ def unpack(data: bytes, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray
     )
     for _ in range(data[0]):
         np.cumsum(rows, axis=0, dtype=word, out=rows)
+    if dtype.kind == "U" and rows.reshape(-1).view(np.uint32).max() > sys.maxunicode:
+        raise ValueError("a text has a character that does not exist")
     return rows.reshape(-1).view(dtype).reshape(shape)
 
 
