@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import thinstream as ts
+
 
 def summed(coords, values=1.0, shape=None):
     out = np.zeros(shape or tuple(coords.max(axis=0) + 1))
@@ -59,3 +61,13 @@ def drifting(rng, count, shape):
     group = (np.arange(count) * 8 // count + rng.integers(0, 4, count)) % 11
     homes = rng.integers(0, 1000, (11, len(shape)))
     return (homes[group] + rng.zipf(1.7, (count, len(shape))) % 1000) % shape
+
+
+def model_of(ranks, rule, **options):
+    if len(ranks) == 2:
+        return ts.StreamingSVD(ranks[0], rule=rule, **options)
+    return ts.StreamingTucker(ranks, rule=rule, **options)
+
+
+def dense(model, shape):
+    return model.predict(np.argwhere(np.ones(shape))).reshape(shape)

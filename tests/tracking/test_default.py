@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse
+from scipy import linalg, sparse
 from tensors import assert_tracks, drifting, summed, true_error
 
 import thinstream as ts
@@ -62,7 +62,7 @@ def test_many_pairs_that_rise_together_enter():
 
 def test_a_weak_block_whose_empty_cells_fill_enters(rng):
     blocks = [(rng.random((12, 12)) < 0.5) * (20 - 0.2 * number) for number in range(30)]
-    matrix = sparse.block_diag(blocks).toarray()
+    matrix = linalg.block_diag(*blocks)
     model = ts.StreamingSVD(10).update(ts.Events(np.argwhere(matrix), matrix[matrix > 0]))
     holes = np.argwhere(blocks[-1] == 0) + 29 * 12
     for step in range(3000):

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
+from tensors import dense, model_of
 
 import thinstream as ts
 from thinstream.algebra import CP
@@ -17,16 +18,6 @@ from thinstream.errors import InputError
 RULES = [ts.Brand(), ts.Brand(3), ts.SparseBrand(), ts.KochLubich(), ts.KochLubich("classical")]
 every_rule = pytest.mark.parametrize("rule", RULES, ids=repr)
 every_order = pytest.mark.parametrize("ranks", [(3, 3), (3, 2, 2)], ids=str)
-
-
-def model_of(ranks, rule, **options):
-    if len(ranks) == 2:
-        return ts.StreamingSVD(ranks[0], rule=rule, **options)
-    return ts.StreamingTucker(ranks, rule=rule, **options)
-
-
-def dense(model, shape):
-    return model.predict(np.argwhere(np.ones(shape))).reshape(shape)
 
 
 def factors_of(model):

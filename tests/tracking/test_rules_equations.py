@@ -5,21 +5,12 @@ import math
 import numpy as np
 import pytest
 from scipy import sparse
+from tensors import dense, model_of
 
 import thinstream as ts
 from thinstream.algebra import CP
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.rules import whole
-
-
-def model_of(ranks, rule, **options):
-    if len(ranks) == 2:
-        return ts.StreamingSVD(ranks[0], rule=rule, **options)
-    return ts.StreamingTucker(ranks, rule=rule, **options)
-
-
-def dense(model, shape):
-    return model.predict(np.argwhere(np.ones(shape))).reshape(shape)
 
 
 def added(shape, coords, values):

@@ -33,6 +33,13 @@ def padded_zeros(rows: int, rank: int) -> Floats:
     return aligned((rows, padded(rank)), np.zeros)
 
 
+def padded_copy(matrix: Floats) -> Floats:
+    rows, rank = matrix.shape
+    copy = aligned((rows, padded(rank)), np.empty)
+    copy[:, :rank], copy[:, rank:] = matrix, 0.0
+    return copy
+
+
 def aligned(shape: tuple[int, ...], allocate: Callable[[int], Floats]) -> Floats:
     """An array from `np.zeros` or `np.empty` that starts on a cache line."""
     size = math.prod(shape)

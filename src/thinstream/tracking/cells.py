@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.algebra.arrays import Integers
-from thinstream.tracking import kernels
+from thinstream.tracking import kernels, tables
 from thinstream.tracking import layout as at
 
 MAX_CELLS = 2**29  # cell numbers and slots are 32-bit
@@ -44,7 +44,7 @@ class Cells:
     def numbers(self) -> list[NDArray[np.int64]]:
         """For each mode, the id in each slot."""
         ends, ordered = np.cumsum(self.modes[:, at.SLOTS]), np.empty(self.tally["ids"], np.int64)
-        kernels.list_ids(self.ids, ends - self.modes[:, at.SLOTS], ordered)
+        tables.list_ids(self.ids, ends - self.modes[:, at.SLOTS], ordered)
         return np.split(ordered, ends[:-1])
 
     def coords(self) -> list[Integers]:
@@ -55,7 +55,7 @@ class Cells:
         """The slots of these ids, new ones included."""
         if 4 * (self.tally["ids"] + len(numbers)) > len(self.ids):
             self._index_ids(self.numbers(), len(numbers))
-        return kernels.claim_slots(self.ids, self.modes, self.tally, mode, numbers)
+        return tables.claim_slots(self.ids, self.modes, self.tally, mode, numbers)
 
     def make_room(self) -> None:
         """Enlarge whichever table is full."""
@@ -91,7 +91,7 @@ class Cells:
         self.ids = np.full((4 * _capacity(count), 2), -1)
         self.tally["ids"] = self.modes[:, at.SLOTS] = 0
         for mode, ordered in enumerate(numbers):
-            kernels.claim_slots(self.ids, self.modes, self.tally, mode, ordered)
+            tables.claim_slots(self.ids, self.modes, self.tally, mode, ordered)
 
     def _index_cells(self, places: NDArray[Any], weights: NDArray[Any]) -> None:
         count = self.tally["cells"] = len(places)
@@ -102,4 +102,4 @@ class Cells:
             (_ROOM + len(self.slots) // len(self.modes), len(self.modes) + 1), "u4"
         )
         self.slots[:count], self.weights[: at.PENDING, :count] = places, weights
-        kernels.index_cells(self.table, self.slots, count)
+        tables.index_cells(self.table, self.slots, count)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinstream.algebra import CP, Tucker
-from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.arrays import Array, Floats, Integers
+from thinstream.compiling import kernel
 from thinstream.errors import InputError
-from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
 from thinstream.tracking.cells import MAX_CELLS, Cells
 from thinstream.tracking.dense import DensePart, pad
@@ -18,6 +18,14 @@ from thinstream.tracking.sketch import Sketch
 
 _FADED = 0.01  # cells that together hold this share of the error may be dropped under decay
 _FEWEST_PRUNED = 1024
+
+
+@kernel(reorder=True)
+def _count_within(values: Array, cutoff: float) -> int:
+    count = 0
+    for index in range(len(values)):
+        count += abs(values[index]) <= cutoff
+    return count
 
 
 class Holdings:
@@ -179,7 +187,7 @@ class Holdings:
         values = self.cells.values
         if len(values) >= _FEWEST_PRUNED:
             cutoff = _FADED * math.sqrt(error2 / len(values))
-            if 4 * kernels.count_within(values, cutoff) >= len(values):
+            if 4 * _count_within(values, cutoff) >= len(values):
                 self._drop(np.abs(values) <= cutoff)
 
     # Saving

@@ -1,11 +1,12 @@
 """The plain arrays that the default rule shares with its kernels.
 
 Each id that holds data has a *slot*, numbered from 0 in its mode, so memory follows the ids in
-use and not the largest one. Values are stored inflated by `2 ** exponent(t)`, which makes decay
-free: a new event weighs more, instead of all old ones less.
+use and not the largest one. Values are stored on the `clock`'s scale.
 """
 
 import numpy as np
+
+from thinstream.tracking import clock
 
 MAX_ORDER = 8
 MAX_ID = 2**56 - 1  # an id and its mode share one 64-bit key
@@ -14,11 +15,7 @@ MAX_LEVEL = 100.0  # stored norms stay within 2 ** +-MAX_LEVEL, so their fourth 
 
 TALLY = np.dtype(
     [
-        # The clock: exponent(t) = shift + (t - origin) * rate
-        ("now", "f8"),
-        ("origin", "f8"),
-        ("rate", "f8"),
-        ("shift", "f8"),
+        *clock.FIELDS,
         # As the last refresh left them
         ("norm2", "f8"),  # ||A||^2
         ("gross2", "f8"),  # the summed squares of its parts, which rounding is relative to

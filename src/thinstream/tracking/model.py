@@ -174,13 +174,13 @@ class TrackedModel:
             raise InputError("models with a half-life or a window merge only with explicit times")
         new = type(first).__new__(type(first))
         memory = max(model.memory for model in models)
-        TrackedModel.__init__(new, *(getattr(first, name) for name in _SETTINGS), memory)  # type: ignore[call-arg]
-        new.device = first.device
+        given = {name: getattr(first, name) for name in _SETTINGS}
+        TrackedModel.__init__(new, **given, memory=memory, device=first.device)
         for model, maps in zip(models, ids or [None] * len(models), strict=True):
-            given = list(maps or [None] * new.order)
-            new._tracker.add_shard(model._tracker, given)
+            renumbering = list(maps or [None] * new.order)
+            new._tracker.add_shard(model._tracker, renumbering)
             if new._log is not None and model._log is not None:
-                new._log.add_shard(model._log, given)
+                new._log.add_shard(model._log, renumbering)
         singles = [model._single for model in models if model._single is not None]
         new._single, new._ticked = all(singles) if singles else None, any(m._ticked for m in models)
         new._tracker.converge()

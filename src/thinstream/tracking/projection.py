@@ -10,8 +10,8 @@ from thinstream.algebra import Tucker
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded, padded_zeros
 from thinstream.algebra.products import unfold
-from thinstream.tracking import kernels
 from thinstream.tracking import layout as at
+from thinstream.tracking import staleness
 from thinstream.tracking.dense import pad
 from thinstream.tracking.higher import leading
 from thinstream.tracking.square import cholesky, directions
@@ -77,10 +77,10 @@ class Projection:
     def note_spectra(self, core: Floats) -> None:
         """From a refresh's core, which has the spare columns too."""
         if core.ndim == 2:
-            return kernels.note_spectrum(self.cores, self.spectra, 0, self.ranks[0], core)
+            return staleness.note_spectrum(self.cores, self.spectra, 0, self.ranks[0], core)
         for mode, rank in enumerate(self.ranks):
             matrix = np.ascontiguousarray(unfold(core, mode))
-            kernels.note_spectrum(self.cores, self.spectra, mode, rank, matrix)
+            staleness.note_spectrum(self.cores, self.spectra, mode, rank, matrix)
         self.anchor()
         # A tensor's spare slices can outweigh its weakest, yet the refresh found no use for them.
         self.spectra[:, at.SPARE] = self.spectra.min(axis=1)
@@ -95,7 +95,7 @@ class Projection:
                 matrix = unfold(self.core(), mode)
                 square[:rank, :rank] = matrix @ matrix.T
                 square = cholesky(square)[1]
-            kernels.anchor(self.cores, self.spectra, mode, rank, directions(square, rank)[1])
+            staleness.anchor(self.cores, self.spectra, mode, rank, directions(square, rank)[1])
 
     def rows_at(self, slots: list[Integers]) -> list[Floats]:
         """The model's factor rows at these slots."""

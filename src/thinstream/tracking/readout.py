@@ -57,7 +57,7 @@ def spread(
 
 def projected(cells: Cells, mode: int, factors: list[Floats], ids: list[Integers]) -> Floats:
     """The cells with every mode but `mode` projected on its factor, whose rows have these `ids`."""
-    places, bases = cells.coords.astype(np.int32), {}
+    places, bases = cells.coords.astype(np.int32), dict[int, Floats]()
     for axis, (factor, numbers) in enumerate(zip(factors, ids, strict=True)):
         if axis != mode:
             wanted, inverse = np.unique_inverse(cells.coords[:, axis])

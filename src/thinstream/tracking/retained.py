@@ -11,11 +11,11 @@ import numpy as np
 from thinstream import threads
 from thinstream.algebra import CP, Tucker
 from thinstream.algebra.arrays import Floats, Integers, to_host
-from thinstream.algebra.lanes import aligned, padded
+from thinstream.algebra.lanes import padded, padded_copy
 from thinstream.algebra.products import mode_dot
 from thinstream.compiling import unchecked
 from thinstream.errors import InputError
-from thinstream.tracking import kernels, subspace
+from thinstream.tracking import clock, kernels, staleness, subspace
 from thinstream.tracking import layout as at
 from thinstream.tracking.dense import DensePart
 from thinstream.tracking.higher import columns_for, leading
@@ -46,12 +46,6 @@ def _entries() -> tuple[Callable[..., int], Callable[..., bool]]:
     )
 
 
-def _aligned_copy(array: Floats) -> Floats:
-    copy = aligned(array.shape, np.empty)
-    copy[...] = array
-    return copy
-
-
 class Retained:
     """The `Tracker` whose core is C = A x U' exactly, in every mode, for the A that it retains.
 
@@ -70,7 +64,7 @@ class Retained:
             raise InputError(
                 f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more"
             )
-        self._state = np.zeros(1, at.TALLY)  # an array reaches a kernel faster than its record
+        self._state = np.zeros(1, at.TALLY)
         self.tally: Any = self._state[0]
         self.tally["now"], self.tally["rate"] = -math.inf, 1 / half_life if half_life else 0.0
         self.modes = np.zeros((order, at.SPAN + 1), np.int64)
@@ -211,12 +205,11 @@ class Retained:
     # Scale
 
     def _exponent(self, time: float) -> float:
-        return kernels.exponent_of(self._state, float(time))
+        return clock.exponent_at(self._state, float(time))
 
     @property
     def unit(self) -> float:
-        """What a stored 1 is worth now."""
-        return 2.0 ** min(-self._exponent(self.now), 1000.0)
+        return clock.unit(self._state)
 
     def _factor(self, peak: float, time: float) -> float:
         """What to store values by, at `time`, after any change of scale that `peak` calls for."""
@@ -243,7 +236,7 @@ class Retained:
     # Refreshing
 
     def _staleness(self) -> int:
-        return kernels.staleness(self._state, self.modes, self.fit.cores, self.fit.spectra)
+        return staleness.staleness(self._state, self.modes, self.fit.cores, self.fit.spectra)
 
     def _settle(self, status: int | None = None) -> None:
         if self._deferred:
@@ -296,7 +289,7 @@ class Retained:
             with nullcontext() if dense else threads.reserved():
                 core, norm2, gross2 = self._refit(bases, goal, seed)
         fit.core(at.BASE)[...] = leading(core, self.ranks)
-        kernels.restart(self._state, fit.cores, cells.weights[at.MOVED], norm2, gross2)
+        staleness.restart(self._state, fit.cores, cells.weights[at.MOVED], norm2, gross2)
         fit.note_spectra(core)
 
     def _refit(self, bases: list[Floats], goal: Any, seed: int) -> tuple[Floats, float, float]:
@@ -313,7 +306,7 @@ class Retained:
             self.fit.rows[:] = self.fit.live[:] = 0
             return np.zeros(self.fit.widths), 0.0, 0.0
         # Copies, so that an interrupt leaves the model whole.
-        start = list(map(_aligned_copy if xp is np else xp.asarray, bases))
+        start = list(map(padded_copy if xp is np else xp.asarray, bases))
         norms = (data.norm2, data.gross2)
         first, (_, *others), core = subspace.refit(
             data, start, live, self.ranks, data.energies(0), norms, goal, seed

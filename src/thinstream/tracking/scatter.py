@@ -14,6 +14,7 @@ from thinstream.algebra.lanes import (
     add_scaled,
     load,
     padded,
+    padded_copy,
     padded_zeros,
     prefetch,
     spread,
@@ -211,8 +212,7 @@ class SparseCells:
                 fibres *= size
                 fibres += self.places[:, axis]
             self._unfolded[longest] = SparseCells(shape, pairs, self.values)
-        basis = padded_zeros(shape[1], width)
-        basis[:, :width] = bases[longest]
+        basis = padded_copy(bases[longest])
         tensor = self._unfolded[longest].product(0, basis, padded_zeros(shape[0], width))
         tensor = tensor.reshape(*rest.values(), basis.shape[1])
         for place, axis in sorted(enumerate(rest), key=lambda pair: -rest[pair[1]]):

@@ -13,10 +13,10 @@ from thinstream.algebra.arrays import Array, Floats, Integers, namespace
 from thinstream.algebra.products import unfold
 from thinstream.compiling import compiled_as, kernel, shared
 from thinstream.tracking import higher, tall
-from thinstream.tracking.kernels import ROUNDING_ALLOWANCE
 from thinstream.tracking.layout import MAX_LEVEL
 from thinstream.tracking.scatter import scatter_matrix
 from thinstream.tracking.square import cholesky, directions, transposed
+from thinstream.tracking.staleness import ROUNDING_ALLOWANCE
 
 PROBES = 4
 MAX_ROUNDS = 300

@@ -27,6 +27,11 @@ class Window:
     key. A dense or low-rank update has one row, whose first id is minus its number in `wholes`.
     """
 
+    _rows: NDArray[Any]
+    _views: tuple[Floats, Integers]  # of `_rows`, for `_slide`
+    _start: int
+    _end: int
+
     def __init__(self, order: int, length: float, counts: bool, memory: int) -> None:
         self.order, self.length, self.counts, self.memory = order, length, counts, memory
         fields = [("key", "f8"), ("time", "f8"), ("value", "f8"), ("coords", "i8", (order,))]
@@ -78,7 +83,7 @@ class Window:
         tracker.extend(change.shape, time)
 
     def _new_rows(self, keys: Any, times: Any, values: Any, coords: Integers) -> NDArray[Any]:
-        rows = np.empty(len(coords), self._rows.dtype)
+        rows: Any = np.empty(len(coords), self._rows.dtype)
         rows["key"], rows["time"], rows["value"], rows["coords"] = keys, times, values, coords
         return rows
 
@@ -173,7 +178,8 @@ class Window:
         self._rows = np.empty((len(log) + room) * 3 // 2, log.dtype)
         self._rows[: len(log)] = log
         self._start, self._end = 0, len(log)
-        self._views = [self._rows.view(kind).reshape(-1, 3 + self.order) for kind in ("f8", "i8")]
+        table = self._rows.view(np.int64).reshape(-1, 3 + self.order)
+        self._views = table.view(float), table
 
     def held(self, mode: int) -> Integers:
         ids = self.log["coords"]

@@ -15,6 +15,7 @@ import numpy as np
 
 from thinstream.algebra.arrays import Array
 from thinstream.compiling import kernel
+from thinstream.tracking import clock
 from thinstream.tracking.layout import MAX_ID, MAX_ORDER
 from thinstream.tracking.rules import layout as at
 from thinstream.tracking.rules.squares import add_row, clear, combine, dot, set_row
@@ -193,22 +194,16 @@ def epochs_for(slots: int, rank: int) -> int:
     return math.isqrt(slots // rank) + 2
 
 
-@kernel(inline=True, inner=True)
-def exponent(tally: Any, time: float) -> float:
-    """log2 of the factor by which a value at `time` is stored."""
-    return tally.shift + (time - tally.origin) * tally.rate if tally.rate else tally.shift
-
-
 @kernel()
 def evaluate(
     coords: Array, out: Array, tallies: Array, modes: Array, table: Array, slots: Array,
     rows: Array, turns: Array, frames: Array, cores: Array,
 ) -> bool:  # fmt: skip
     """Write the model's value at each of `coords`; False if they are invalid. O(core) a cell."""
-    order, tally = len(modes), tallies[0]
+    order = len(modes)
     if coords.shape[1] != order:
         return False
-    unit = 2.0 ** min(-exponent(tally, tally.now), 1000.0)
+    unit = clock.unit(tallies)
     # Private, so that threads may read at once
     vectors, values = np.empty((2, frames.shape[2])), np.empty(cores.shape[1])
     for event in range(len(coords)):

@@ -11,11 +11,12 @@ With k the largest rank and w the padded width k + group:
     work    (6, w, w)
     spill   (order + 1, BUCKETS)   summed norms of discards, by the id in each mode and by cell
 
-`bases` explains turns and frames. Values are stored inflated by `2 ** exponent(t)`, which makes
-decay free: a new event weighs more, instead of all old ones less.
+`bases` explains turns and frames. Values are stored on the `clock`'s scale.
 """
 
 import numpy as np
+
+from thinstream.tracking import clock
 
 BUCKETS = 4096
 ROUNDING = 3e-14  # what one update may get wrong, relative to the model's norm
@@ -27,11 +28,7 @@ TALLY = np.dtype(
         ("group", "i8"),
         ("c", "f8"),  # 0 unless columns are sparsified
         ("most_slots", "i8"),
-        # The clock: exponent(t) = shift + (t - origin) * rate
-        ("rate", "f8"),
-        ("now", "f8"),
-        ("origin", "f8"),
-        ("shift", "f8"),
+        *clock.FIELDS,
         # The ledger
         ("discarded", "f8"),  # the summed norms of all discards
         ("diffuse", "f8"),  # the same, without the parts that went to buckets

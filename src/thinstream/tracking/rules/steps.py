@@ -9,6 +9,7 @@ from typing import Any
 
 from thinstream.algebra.arrays import Array
 from thinstream.compiling import kernel
+from thinstream.tracking import clock
 from thinstream.tracking.layout import MAX_ID, MAX_LEVEL, MAX_ORDER, MAX_VALUE
 from thinstream.tracking.rules import bases, squares
 from thinstream.tracking.rules import layout as at
@@ -214,7 +215,7 @@ def _weigh(values: Array, times: Array, start: int, stop: int, tally: Any, weigh
         time = times[event] if len(times) else tally.tick + event + 1
         now, weights[event - start] = max(now, time), value
         if value:
-            exponent = bases.exponent(tally, time)
+            exponent = clock.exponent(tally, time)
             root = 2.0 ** (exponent / 2) if exponent else 1.0  # the factor itself can overflow
             weights[event - start] = value * root * root
             level, nonzero = exponent + math.log2(abs(value)), True

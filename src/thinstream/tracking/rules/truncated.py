@@ -7,6 +7,7 @@ import numpy as np
 
 from thinstream.algebra import CP, Tucker
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.tracking import clock
 from thinstream.tracking.layout import MAX_LEVEL
 from thinstream.tracking.rules import bases, sparse, steps, whole
 from thinstream.tracking.rules import layout as at
@@ -23,7 +24,7 @@ class Truncated:
 
     def __init__(self, rule: Any, ranks: tuple[int, ...], half_life: float | None, memory: int):
         self.rule, self.ranks, self.half_life, self.memory = rule, ranks, half_life, memory
-        tallies = np.zeros(1, at.TALLY)  # kernels take an array sooner than its one record
+        tallies = self._tallies = np.zeros(1, at.TALLY)
         self.tally: Any = tallies[0]
         self.tally["method"] = _METHODS[getattr(rule, "integrator", None)]
         self.tally["group"], self.tally["c"] = getattr(rule, "group", 1), getattr(rule, "c", 0)
@@ -192,10 +193,7 @@ class Truncated:
     # Scale
 
     def _exponent(self, time: float) -> float:
-        tally = self.tally
-        if self.half_life is None:
-            return float(tally["shift"])
-        return float(tally["shift"]) + (float(time) - float(tally["origin"])) * float(tally["rate"])
+        return clock.exponent_at(self._tallies, float(time))
 
     def _weight(self, peak: float, time: float, doublings: float = 0.0) -> float:
         """What `peak * 2 ** doublings` at `time` is stored as, on a scale that holds it."""
@@ -216,10 +214,6 @@ class Truncated:
             self.tally[name] *= factor
         self.tally["squares"] *= factor * factor
         self.tally["origin"], self.tally["shift"] = time, shift
-
-    def _unit(self) -> float:
-        """What a stored 1 is worth now."""
-        return 2.0 ** min(-self._exponent(self.now), 1000.0)
 
     # Reading
 
@@ -243,13 +237,13 @@ class Truncated:
 
     def model(self) -> tuple[Tucker, list[Integers]]:
         (core, factors), ids = self.storage.get()
-        return Tucker(core * self._unit(), factors), ids
+        return Tucker(core * clock.unit(self._tallies), factors), ids
 
     def _model_norm(self) -> float:
         return float(np.linalg.norm(self.storage.cores[at.CORE]))
 
     def norm(self) -> float:
-        return self._model_norm() * self._unit()
+        return self._model_norm() * clock.unit(self._tallies)
 
     @property
     def _lossless(self) -> bool:
