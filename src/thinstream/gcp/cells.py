@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from thinstream import threads
 from thinstream.algebra.arrays import Floats, Integers
+from thinstream.algebra.lanes import prefetch
 from thinstream.compiling import kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _BUCKET = 8192  # cells that are merged within the second-level cache
+_CACHED = 200_000  # stamps, beyond which it pays to ask for them ahead
 LEAST = 50_000  # cells that are worth a thread
 
 
@@ -103,6 +105,8 @@ def stamp(latest: Integers, coords: Integers, now: int) -> None:
 def _stamp(latest: Integers, coords: Integers, now: int) -> None:
     for e in range(len(coords)):
         for k in range(coords.shape[1]):
+            if latest.size > _CACHED:
+                prefetch(latest, k, coords[min(e + 32, len(coords) - 1), k])
             # Threads that only read a line can share it.
             if len(coords) < LEAST or latest[k, np.uint64(coords[e, k])] != now:
                 latest[k, np.uint64(coords[e, k])] = now

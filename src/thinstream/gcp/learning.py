@@ -100,7 +100,7 @@ class Learner:
         self.held, self.preview, self.idle = held, None, 0
         if factors is not None:
             self._adopt(held, factors)
-            thin = not (self.warmup or self._ample(held, more=1.5))
+            thin = not (self.warmup or self._ample(held, more=2))
             self.early = held if thin and isinstance(self.solver, Counts) else {}
 
     def _ample(self, slices: dict[int, Tensor], more: float = 1.0) -> bool:
