@@ -2,19 +2,21 @@
 
 TensorLy has no tolerance, so it is given our ranks. It runs with each of its SVDs, as the plain
 HOSVD and with one round of HOOI; its time is the least among those within 2% of our error, or else
-that of its best fit. Converting the tensor to a peer's own type and layout is not timed.
+that of its best fit. Converting the tensor to a peer's own type and layout is not timed. Times
+are CPU times, so run it on one thread.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import process_time
 from typing import Any
 
 import numpy as np
 
 import thinstream as ts
 from benchmarks import combustion
-from benchmarks.harness import print_table, seconds
+from benchmarks.harness import print_table
 from thinstream.algebra.results import Tucker
 
 
@@ -49,25 +51,27 @@ def cases(seed: int) -> dict[str, tuple[Callable[[], Any], dict[str, Any]]]:
 
 
 def measured(job: Callable[[], Any], tensor: Any) -> tuple[float, float, Tucker]:
-    results = []
-    time = seconds(lambda: results.append(job()), 1)
-    if time < 0.3:
-        time = min(time, seconds(job, 2 if time > 0.01 else 20))
-    model = Tucker(*results[0])
-    return time, float(np.linalg.norm(model.to_dense() - tensor) / np.linalg.norm(tensor)), model
+    """The least CPU time of a few runs, the relative error and the model."""
+    times: list[float] = []
+    while len(times) < 20 and sum(times) < 0.6:
+        start, result = process_time(), job()
+        times.append(process_time() - start)
+    model = Tucker(*result)
+    error = np.linalg.norm(model.to_dense() - tensor) / np.linalg.norm(tensor)
+    return min(times), float(error), model
 
 
-def with_pyttb(tensor: Any, target: dict[str, Any]) -> tuple[float, float]:
+def pyttb_job(tensor: Any, target: dict[str, Any]) -> Callable[[], Any]:
     import pyttb
 
     own = pyttb.tensor(np.asfortranarray(tensor, np.float64))
-    ranks = np.array(target["ranks"]) if "ranks" in target else None
 
     def job() -> Any:
+        ranks = np.array(target["ranks"]) if "ranks" in target else None
         result = pyttb.hosvd(own, target.get("tol", 1), verbosity=0, ranks=ranks)
         return result.core.data, result.factor_matrices
 
-    return measured(job, tensor)[:2]
+    return job
 
 
 def with_tensorly(tensor: Any, ranks: tuple[int, ...], error: float) -> tuple[float, float]:
@@ -93,7 +97,10 @@ def rows(options: argparse.Namespace) -> Iterator[list[object]]:
         tensor = make()
         ts.st_hosvd(tensor[..., :2], 0.1)  # loads the compiled code
         time, error, model = measured(partial(ts.st_hosvd, tensor, **target), tensor)
-        peers = [with_pyttb(tensor, target), with_tensorly(tensor, model.core.shape, error)]
+        peers = [
+            measured(pyttb_job(tensor, target), tensor)[:2],
+            with_tensorly(tensor, model.core.shape, error),
+        ]
         yield [
             name, " x ".join(map(str, tensor.shape)), model.core.shape, f"{error:.3e}",
             f"{1e3 * time:.2f}", *(f"{t / time:.1f} / {e / error:.3f}" for t, e in peers),

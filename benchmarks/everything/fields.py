@@ -14,7 +14,7 @@ import xarray as xr
 import thinstream as ts
 from benchmarks.compression import PEERS, compress, tune
 from benchmarks.everything.case import SCALES, Case
-from benchmarks.hosvd_peers import with_pyttb
+from benchmarks.hosvd_peers import pyttb_job
 from benchmarks.runs import measure
 
 _TOL = 1e-2
@@ -72,7 +72,7 @@ def _arrays(size: float, seed: int, path: Path) -> Iterator[Case]:
         if name != "masked" and max(shape) < 4000:
             yield Case(
                 "StreamingHOSVD", "Python", name, partial(_hosvd, field),
-                "pyttb, batch", lambda x=field: with_pyttb(x, {"tol": 10 * _TOL})[0],
+                "pyttb, batch", pyttb_job(field, {"tol": 10 * _TOL}),
             )  # fmt: skip
 
 

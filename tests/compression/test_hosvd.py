@@ -39,6 +39,20 @@ def test_batch_matches_the_plain_algorithm(shape, tol):
     assert relative_error(tucker, tensor) <= tol
 
 
+@pytest.mark.parametrize("misled", [False, True])
+def test_a_float32_gram_matrix_is_checked(misled, monkeypatch):
+    tensor, gram, calls = waves((70, 66, 80), terms=50, noise=1e-3), hosvd.gram, []
+
+    def spy(tensor, mode, single=False):
+        calls.append(single)
+        return gram(tensor, mode, single) / (1000 if single and misled else 1)
+
+    monkeypatch.setattr(hosvd, "gram", spy)
+    tucker = ts.st_hosvd(tensor, 1e-2)
+    assert calls[0] and tucker.core.shape == plain_st_hosvd_ranks(tensor, 1e-2)
+    assert relative_error(tucker, tensor) <= 1e-2
+
+
 def test_batch_by_ranks():
     tensor = waves((20, 25, 30), terms=2)  # of multilinear rank 4, 4, 4
     tucker = ts.st_hosvd(tensor, ranks=(4, 6, 99))

@@ -407,5 +407,7 @@ def test_bad_keys(path, waves):
 )
 def test_exact_packing_keeps_every_bit(dtype, shape, seed):
     data = np.random.default_rng(seed).bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    if dtype == "<U1":
+        data = (np.frombuffer(data, "<u4") >> 12).tobytes()
     values = np.frombuffer(data, dtype).reshape(shape)
     assert exact.unpack(exact.pack(values), values.shape, values.dtype).tobytes() == data

@@ -13,11 +13,19 @@ from thinstream.compression.bases import GRAM_FLOOR, GRAM_NOISE, residual_vector
 from thinstream.compression.budget import DOUBLE_NOISE, SINGLE_NOISE, model_tolerance
 from thinstream.compression.buffer import as_real_array, flat_floats
 from thinstream.compression.moments import Moments, measure, power_of_two
-from thinstream.compression.passes import fibre_slabs, gram, like, project, sum_over_fibres
+from thinstream.compression.passes import (
+    fibre_slabs,
+    gram,
+    like,
+    project,
+    sum_over_fibres,
+    sum_squares,
+)
 from thinstream.compression.team import ALONE, Team
 from thinstream.errors import InputError
 from thinstream.settings import whole_number
 
+_ROUGH = 1e-6  # of the energy: a larger tail is also seen by a float32 Gram matrix
 _SPARE = 8  # directions iterated on beyond those that are kept
 
 
@@ -48,12 +56,14 @@ def st_hosvd(tensor: Array, tol: float | None = None, ranks: Sequence[int] | Non
     energy = (moments.rms() / scale) ** 2 * moments.cells
     share = ((tol or 0) - (SINGLE_NOISE if single else DOUBLE_NOISE)) ** 2 / max(order, 1)
 
-    factors = []
+    factors, left = [], energy  # the core's squared norm, or 0 if that is not known
     for mode in range(order):
-        if ranks is None:
-            core, factor, _ = truncate(core, mode, share * energy, energy)
-        else:
+        if ranks is not None:
             core, factor = _truncate_to(core, mode, ranks[mode])
+        elif share > _ROUGH and (rough := _truncate_roughly(core, mode, share * energy, left)):
+            core, factor, left = rough
+        else:
+            (core, factor, _), left = truncate(core, mode, share * energy, energy), 0.0
         factors.append(factor)
     if scale != 1 or not order:
         core = xp.astype(xp.astype(core, xp.float64) * scale, core.dtype)
@@ -92,6 +102,26 @@ def truncate(
     rank = min(max(1, np.count_nonzero(tails > allowed)), energies.size)
     factor = _signed(vectors[:, :rank])
     return project(tensor, factor, mode, measured=False)[0], factor, float(tails[rank])
+
+
+def _truncate_roughly(
+    tensor: Array, mode: int, allowed: float, energy: float
+) -> tuple[Array, Floats, float] | None:
+    """`truncate` by a float32 Gram matrix, if that pays and the loss is right in float64.
+
+    `energy` is the tensor's squared norm, or 0. Returns the core, the factor and the core's.
+    """
+    size, xp = tensor.shape[mode], namespace(tensor)
+    if tensor.dtype != xp.float64 or not 64 < size < math.prod(tensor.shape) / size / 32:
+        return None
+    if _worth_sketching(tensor, mode) >= 3 * _SPARE:
+        return None
+    energies, vectors = la.eigh(gram(tensor, mode, single=True).astype(np.float64))
+    rank = max(1, np.count_nonzero(energies.cumsum() > allowed))
+    factor = _signed(vectors[:, ::-1][:, :rank])
+    core = project(tensor, factor, mode, measured=False)[0]
+    left, energy = sum_squares(core), energy or sum_squares(tensor)
+    return (core, factor, left) if energy - left <= 0.9999 * allowed else None
 
 
 def _worth_sketching(tensor: Array, mode: int) -> int:

@@ -87,11 +87,13 @@ def _slabs(cube: Array) -> Iterator[tuple[slice, slice, slice]]:
             yield outer, slice(None), inner
 
 
-def _fibres(cube: Array) -> Array:
-    """The middle mode's unfolding in float64."""
+def _fibres(cube: Array, single: bool = False) -> Array:
+    """The middle mode's unfolding in float64, or float32 if `single`."""
     xp, (before, size, after) = namespace(cube), cube.shape
-    columns = xp.reshape(xp.permute_dims(cube, (1, 0, 2)), (size, before * after))
-    return xp.astype(columns, xp.float64, copy=False)
+    columns, kind = xp.permute_dims(cube, (1, 0, 2)), xp.float32 if single else xp.float64
+    if xp is np and before > 1 and after > 1:  # transposes and converts in one pass
+        columns = np.ascontiguousarray(columns, kind)
+    return xp.astype(xp.reshape(columns, (size, before * after)), kind, copy=False)
 
 
 def fibre_slabs(tensor: Array, mode: int) -> Iterator[Array]:
@@ -100,22 +102,24 @@ def fibre_slabs(tensor: Array, mode: int) -> Iterator[Array]:
     return (_fibres(cube[index]) for index in _slabs(cube))
 
 
-def sum_over_fibres(tensor: Array, mode: int, job: Callable[[Array], Array]) -> Floats:
-    """The sum of `job` over the `fibre_slabs`, on the host."""
+def sum_over_fibres(
+    tensor: Array, mode: int, job: Callable[[Array], Array], single: bool = False
+) -> Floats:
+    """The sum of `job` over the `fibre_slabs`, in float32 if `single`, on the host."""
     cube = _as_three_way(tensor, mode)
     if math.prod(cube.shape) <= _HOST_SLAB:
-        return to_host(job(_fibres(cube)))
+        return to_host(job(_fibres(cube, single)))
     slabs = list(_slabs(cube))
 
     def one(run: slice) -> Floats:
-        return to_host(sum(job(_fibres(cube[index])) for index in slabs[run]))
+        return to_host(sum(job(_fibres(cube[index], single)) for index in slabs[run]))
 
     return sum(each(tensor, one, threads.spans(len(slabs), 2)))  # type: ignore[return-value]
 
 
-def gram(tensor: Array, mode: int) -> Floats:
+def gram(tensor: Array, mode: int, single: bool = False) -> Floats:
     """The Gram matrix of the unfolding along `mode`."""
-    return sum_over_fibres(tensor, mode, lambda columns: columns @ columns.T)
+    return sum_over_fibres(tensor, mode, lambda columns: columns @ columns.T, single)
 
 
 @lru_cache(maxsize=64)
