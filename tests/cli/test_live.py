@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Timer
@@ -82,6 +83,21 @@ def test_a_slow_pipe_is_taken_row_by_row():
         run.send("1,4\n" + lines(5, 9))
         summary = run.ended(signal.SIGINT)
     assert (summary["rows"], summary["shape"], ts.load("m.thin").rows) == (9, [3, 4], 9)
+
+
+def test_dates_in_the_future_wait_until_the_clock_comes_back():
+    def rows(*years):
+        return "".join(f"s,d,{year}-01-01\n" for year in years)
+
+    with running("svd - --half-life 1h --bad-rows bad.csv") as run:
+        run.send(HEADER + rows(2020) * 20)
+        run.reaches(20)
+        for year in (2200, 2200, 2200):
+            run.send(rows(year))
+            time.sleep(0.25)  # longer than a pause
+        run.send(rows(2020) * 3)
+        assert run.reaches(23)["bad_rows"] == 3
+        assert run.ended()["singular_values"] == pytest.approx([23])
 
 
 def test_a_live_cp_waits_for_late_rows_and_sets_later_ones_aside():

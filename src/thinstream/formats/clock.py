@@ -42,7 +42,7 @@ def wild_times(times: Floats, latest: float, horizon: float, seen: int) -> NDArr
     """
     if not (np.diff(times) < -horizon).any():  # nothing comes back, so only the end is in doubt
         skipped = max(len(times) - 2 * _GROUP, 0)
-        latest = times[:skipped].max(initial=latest)
+        latest = float(times[:skipped].max(initial=latest))
         leaps = np.flatnonzero(times[skipped:] > _ceiling(times[skipped:], latest) + horizon)
         return np.zeros(skipped + leaps[0] if len(leaps) else len(times), np.bool_)
     high = times > _ceiling(times, latest) + horizon
@@ -128,7 +128,7 @@ class Guard:
 
     def _advance(self, times: Floats, horizon: float) -> None:
         """A run of wild times that is too long passes for a gap, and must not do so in silence."""
-        self.latest, self.seen = times.max(initial=self.latest), self.seen + len(times)
+        self.latest, self.seen = float(times.max(initial=self.latest)), self.seen + len(times)
         if (times[-_FAR_BEHIND:] < self.latest - horizon).all():
             self._behind += len(times)
         elif self._behind > -math.inf:
