@@ -20,6 +20,7 @@ import numpy as np
 import thinstream as ts
 from benchmarks.cp_streams import Stream, planted_counts, planted_gaussian
 from benchmarks.harness import print_table, seconds
+from thinstream import threads
 
 
 class Metered:
@@ -119,7 +120,11 @@ def main(argv: list[str]) -> None:
     positive = planted_gaussian((600, 600), 16, count=2)
     adam = ts.Adam(samples=100_000, value_samples=100_000, epochs=1, steps=2)
     fit = partial(ts.static_gcp, stream.tensor(1), 16, max_iterations=5)
+    waves = np.ones((2, 50_000))
     jobs = {
+        "the machine's own limit: independent sines": partial(
+            seconds, partial(threads.each, lambda row: [np.sin(row) for _ in range(40)], waves)
+        ),
         "a dense 1,500 x 1,500 slice, gaussian": partial(
             _each_slice, dense.truth, dense.slices, loss="gaussian"
         ),

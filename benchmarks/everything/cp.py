@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from benchmarks.everything.case import SCALES, Case
 
 SLICES, WARM = 40, 10
 DENSE_LOSSES = "poisson bernoulli bernoulli-logit beta gamma rayleigh negative-binomial huber"
+# Static fits that would take seconds to repeat what another case shows.
+ALIKE = ("coo_array, poisson", "Events, rank 100, poisson", "Events, huber", "ndarray, rayleigh")
 READ = "one read"
 
 
@@ -77,14 +79,14 @@ def _updates(stream: Stream, init: ts.CP) -> float:
     return time.perf_counter() - began
 
 
-def _genten(stream: Stream, init: ts.CP, count: int) -> float:
-    """Its seconds for `count` slices, from the first 5."""
+def _genten(stream: Stream, init: ts.CP) -> float:
+    """Its seconds a slice, over the first 5."""
     dense = stream.loss == "gaussian"
     short = replace(stream, slices=stream.slices[: WARM + 5])
     settings = cp_genten.TUNED["gaussian" if dense else "flights"]
     if not dense and len(stream.shape) > 4:  # beyond its hash table
         settings = {key: part | {"hash": False} for key, part in settings.items()}
-    return count * cp_genten.apart(cp_genten.online_gcp, short, init, settings)[1]
+    return cp_genten.apart(cp_genten.online_gcp, short, init, settings)[1]
 
 
 def _streaming(label: str, stream: Stream) -> Iterator[Case]:
@@ -93,11 +95,12 @@ def _streaming(label: str, stream: Stream) -> Iterator[Case]:
     known = stream.loss in ("poisson", "bernoulli") or isinstance(stream.slices[0], np.ndarray)
     known &= stream.loss in ("gaussian", "poisson", "bernoulli") and "million" not in label
     known &= not label.startswith("coo_array")
+    each = cache(partial(_genten, stream, init))
     for feature, count, ours in (
         ("update", SLICES - WARM - 1, partial(_updates, stream, init)),
         ("from a cold start", SLICES, lambda: _feed(stream, None).result()),
     ):
-        peer = partial(_genten, stream, init, count), partial(_read, stream.slices[-count:])
+        peer = (lambda n=count: n * each()), partial(_read, stream.slices[-count:])
         name = "GenTen" if known else READ
         yield Case(f"StreamingCP {feature}", "Python", label, ours, name, peer[not known])
 
@@ -133,7 +136,7 @@ def _static(label: str, stream: Stream) -> Iterator[Case]:
     fit = cp_static.genten
     if dense and stream.loss in ("gaussian", "bernoulli-logit"):
         fit = cp_static.tensorly if tensor.dtype == np.float32 else cp_static.pyttb
-    peer = fit.__name__, lambda: cp_genten.apart(fit, tensor, stream.rank, stream.loss)[1]
+    peer = fit.__name__, cache(lambda: cp_genten.apart(fit, tensor, stream.rank, stream.loss)[1])
     if stream.loss in ("beta", "negative-binomial", "huber") or "ids, poisson" in label:
         peer = READ, partial(_read, stream.slices)
     yield Case("static_gcp", "Python", label, ours, *peer)
@@ -143,7 +146,7 @@ def cases(scale: str, seed: int) -> Iterator[Case]:
     for form, stream in _streams(SCALES[scale], seed):
         label = f"{form}, {stream.loss}"
         yield from _streaming(label, stream)
-        if form != "coo_array":
+        if label not in ALIKE:
             yield from _static(label, stream)
         if "million" in form or label in ("Events, poisson", "ndarray, gamma", "ndarray, huber"):
             yield from _reads(label, stream, seed)
