@@ -50,7 +50,7 @@ class Echo:
 
     def Iallreduce(self, own: np.ndarray, total: np.ndarray) -> SimpleNamespace:
         self.counts.update(calls=1, reduced=own.nbytes)
-        total[:] = own * self.size
+        total[...] = own * self.size
         return SimpleNamespace(Test=lambda: True)
 
     Allreduce = Iallreduce
