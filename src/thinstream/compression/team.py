@@ -1,10 +1,8 @@
 """The MPI ranks that share one decomposition, and where each one's block lies in the grid."""
 
 import math
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,72 +12,32 @@ from thinstream.errors import InputError
 from thinstream.settings import whole_number
 
 
-@cache
-def _abort_if_uncaught() -> None:
-    """End the job when this rank dies of an exception, or the others would wait for it for ever."""
-    from mpi4py.run import set_abort_status
-
-    report = sys.excepthook
-
-    def hook(*error: Any) -> None:
-        report(*error)
-        set_abort_status(1)
-
-    sys.excepthook = hook
-
-
 class Team:
-    """The reductions of a decomposition. Without a communicator each returns what it is given.
-
-    Every exchange starts by asking whether any rank has failed. A rank that fails inside `guarded`
-    answers that question instead of going on, so the others raise its error and none waits.
-    """
+    """The reductions of a decomposition. Without a communicator each returns what it is given."""
 
     def __init__(self, comm: Any = None) -> None:
-        self.comm, self._told = comm, False
-        if comm is not None and comm.size > 1:
-            _abort_if_uncaught()
+        self.comm = mpi.checked(comm)
 
-    def _meet(self, failure: Exception | None = None) -> None:
-        """Afterwards `_told` says whether this raised, as it then did on every rank."""
-        self._told = True
-        with mpi.together(self.comm):
-            if failure is not None:
-                raise failure
-        self._told = False
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def guarded(self) -> AbstractContextManager[None]:
         """Raise on every rank if the block, which may use this team, fails on any."""
-        self._told = False
-        try:
-            yield
-        except Exception as error:
-            if self.comm is None or self._told:
-                raise
-            self._meet(error)
-        if self.comm is not None:
-            self._meet()
+        return mpi.all_or_none(self.comm)
 
     def total(self, part: Any) -> Any:
         """The sum of a number or a NumPy array over the ranks."""
-        if self.comm is None:
-            return part
-        self._meet()
-        return mpi.total(self.comm, np.asarray(part, np.float64))[()]
+        return part if self.comm is None else mpi.summed(self.comm, np.asarray(part, np.float64))
 
     def joined[Value](self, part: Value, join: Callable[[Value, Value], Value]) -> Value:
         """Every rank's `part`, joined in rank order along a tree."""
         if self.comm is None:
             return part
-        self._meet()
+        mpi.roll_call(self.comm)
         return self.comm.allreduce(part, op=join)
 
     def agreed[Value](self, value: Value) -> Value:
         """The first rank's `value`: on another processor, LAPACK may pick other signs."""
         if self.comm is None:
             return value
-        self._meet()
+        mpi.roll_call(self.comm)
         return self.comm.bcast(value)
 
 

@@ -5,11 +5,11 @@ from functools import reduce
 
 import numpy as np
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Floats
 from thinstream.algebra.lanes import WIDTH, load, padded, spread, store
 from thinstream.algebra.products import mode_dot, unfold
 from thinstream.compiling import kernel
-from thinstream.gcp import ranks
 from thinstream.gcp.factors import (
     Factors,
     expand,
@@ -171,7 +171,7 @@ def _alternate(
             factors[k] = a = solve(p, inflate * product(grams, skip=k), factors[k], nonnegative)
             grams[k] = a.T @ a
         misfit = energy + guesses @ guesses - 2 * np.vdot(p, a) + np.vdot(inflate, product(grams))
-        return factors, ranks.summed(x.comm, misfit)  # so that the ranks agree to the last bit
+        return factors, mpi.summed(x.comm, misfit)  # so that the ranks agree to the last bit
 
     return converge(sweep, factors, effort, nonnegative)
 

@@ -10,10 +10,10 @@ from itertools import count
 
 import numpy as np
 
-from thinstream import threads
+from thinstream import mpi, threads
 from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.lanes import aligned, padded_zeros
-from thinstream.gcp import cells, expectation, kernels, passes, ranks
+from thinstream.gcp import cells, expectation, kernels, passes
 from thinstream.gcp.factors import Factors, Stacked, product, shape_of
 from thinstream.gcp.kernels import TINY
 from thinstream.gcp.solver import Problem, Solver
@@ -111,7 +111,7 @@ class Counts(Solver):
         # it stands for `step` events, which costs about rank * step of a deviance near `seen`.
         spans = passes.spans(len(x.values), rows.shape[1])
         masses = threads.each(lambda span: float(x.values[span].sum()), spans)
-        mass = ranks.summed(x.comm, sum(masses))
+        mass = mpi.summed(x.comm, sum(masses))
         step = min(seen, mass) / (_SAMPLE * len(row))
         sampled = 4 * mass / step < seen and len(rows) < seen
         part = _systematic(x, step, spans, masses) if sampled else x
@@ -133,7 +133,7 @@ class Counts(Solver):
             )
 
         for number in count():
-            s[1] = ranks.summed(x.comm, sum(threads.each(sums, spans)))
+            s[1] = mpi.summed(x.comm, sum(threads.each(sums, spans)))
             if not kernels.advance(s, number, seen, row):
                 break
         if sampled:
@@ -144,11 +144,11 @@ class Counts(Solver):
                 add, len(y), added := rows if x.comm is None else padded_zeros(*rows.shape)
             )
             if x.comm is not None:
-                rows += ranks.summed(x.comm, added)
+                rows += mpi.summed(x.comm, added)
             deviance = math.fsum(
                 threads.each(lambda span: kernels.log_dot(x.values[span], y[span]), spans)
             )
-        return ranks.summed(x.comm, deviance)
+        return mpi.summed(x.comm, deviance)
 
     def _absorb_at(
         self, x: Sparse, smoothing: Floats, s: Floats, gain: float, row: Floats
@@ -173,7 +173,7 @@ class Counts(Solver):
 
         threads.each(fill, range(len(x.shape)))
         passes.accumulate(add, passes.spans_with_copies(len(m), rows), added)
-        added = ranks.summed(x.comm, added)
+        added = mpi.summed(x.comm, added)
         shortest = self.sizes.argmin()
         row[:] = added[starts[shortest] : starts[shortest + 1], : len(row)].sum(axis=0)
         passes.add_to(rows, added, gain)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Floats
 from thinstream.algebra.lanes import aligned, padded, padded_zeros
-from thinstream.gcp import cells, kernels, passes, ranks
+from thinstream.gcp import cells, kernels, passes
 from thinstream.gcp.factors import Factors, Stacked, expand, product, weights_in_time
 from thinstream.gcp.kernels import TINY
 from thinstream.gcp.solver import Effort, Problem, converge
@@ -97,10 +98,10 @@ def _maximise(
             losses[s.start] = _listed_loss(values, m[s], odds, len(x.missing) > 0)
 
         passes.accumulate(add, passes.spans_with_copies(len(pile.values), rows), out)
-        out = ranks.summed(pile.comm, out)
+        out = mpi.summed(pile.comm, out)
         if weight != 1:
             out *= weight
-        return out, ranks.summed(pile.comm, math.fsum(losses.values()))
+        return out, mpi.summed(pile.comm, math.fsum(losses.values()))
 
     def sweep(state: Factors) -> tuple[Factors, float]:
         counts, out, misfit = state[0], aligned(rows.shape, np.empty), -saturated

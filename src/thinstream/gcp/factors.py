@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded_zeros
 from thinstream.algebra.results import CP
-from thinstream.gcp import kernels, passes, ranks
+from thinstream.gcp import kernels, passes
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 Factors = list[NDArray[Any]]
@@ -146,7 +147,7 @@ def mttkrps(tensor: Tensor, factors: Sequence[Floats]) -> Iterator[Floats]:
     for mode, view in enumerate(stacked.views()):
         out, modes = padded_zeros(len(view), stacked.rank), range(mode, mode + 1)
         passes.mttkrp(stacked.rows, stacked.starts, tensor.coords, tensor.values, modes, out)
-        yield ranks.summed(tensor.comm, out[:, : stacked.rank])
+        yield mpi.summed(tensor.comm, out[:, : stacked.rank])
         if mode + 1 < len(factors):
             view[:] = factors[mode]
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Integers
-from thinstream.gcp import cells, ranks
+from thinstream.gcp import cells
 from thinstream.gcp.tensors import Dense, Shape, Tensor
 
 
@@ -29,7 +30,7 @@ class Recency:
             cells.stamp(self._latest, x.coords, count)
         else:
             cells.stamp(met := np.zeros((len(x.shape), max(x.shape)), np.int64), x.coords, 1)
-            met = ranks.summed(x.comm, met.astype(np.int32))
+            met = mpi.summed(x.comm, met.astype(np.int32))
             np.copyto(self._latest[:, : met.shape[1]], count, where=met > 0)
 
     def views(self, shape: Shape) -> list[Integers]:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.updates import Events
 from thinstream.errors import InputError
-from thinstream.gcp import cells, ranks, reading
+from thinstream.gcp import cells, reading
 from thinstream.gcp.losses import Loss
 from thinstream.gcp.reading import Reading
 from thinstream.gcp.tensors import Shape, pays_to_spread, widen
@@ -33,7 +34,7 @@ def read(
     `settings` must be equal on every rank.
     """
     coords, values, missing, part = _local(data, mask, shape, settings)
-    ranks.roll_call(comm)
+    mpi.roll_call(comm)
     parts: list[_Part] = comm.allgather(part)
     for name, value in parts[0].settings.items():
         if settings[name] != value:
@@ -55,17 +56,17 @@ def read(
     count = sum(each.size for each in parts)
     spread = pays_to_spread(count, sizes) and not masked and loss.domain != "positive"
     if not spread:
-        coords, missing = ranks.joined(comm, coords), ranks.joined(comm, missing)
-        values = None if values is None else ranks.joined(comm, values)
+        coords, missing = mpi.joined(comm, coords), mpi.joined(comm, missing)
+        values = None if values is None else mpi.joined(comm, values)
     elif not _ascend(parts):  # each cell goes to one rank, where its repeats add up
         coords, values, bounds = cells.deal(coords, values, comm.size)
-        coords = ranks.exchanged(comm, coords, bounds)
-        values = None if values is None else ranks.exchanged(comm, values, bounds)
+        coords = mpi.exchanged(comm, coords, bounds)
+        values = None if values is None else mpi.exchanged(comm, values, bounds)
     hidden = Events(missing) if masked else None
     x, squared_norm, _ = reading.read(Events(coords, values), hidden, loss, sizes)
     x = widen(x, tuple(map(max, sizes, shape or sizes)), loss)
     if spread:
-        x, squared_norm = x.sparse()._replace(comm=comm), ranks.summed(comm, squared_norm)
+        x, squared_norm = x.sparse()._replace(comm=comm), mpi.summed(comm, squared_norm)
     return Reading(x, squared_norm, set(dtypes) == {np.float32})
 
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from thinstream import mpi
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.results import CP
 from thinstream.algebra.updates import as_coords, require_ids
 from thinstream.errors import InputError
-from thinstream.gcp import ranks, reading, spreading, tensors
+from thinstream.gcp import reading, spreading, tensors
 from thinstream.gcp.evaluation import listed_loss, total_loss
 from thinstream.gcp.factors import Factors, canonical, shape_of, values_at
 from thinstream.gcp.learning import HALF_LIFE, Learner
@@ -125,9 +126,7 @@ class StreamingCP:
 
     @comm.setter
     def comm(self, comm: Any) -> None:
-        if comm is not None and not hasattr(comm, "Allreduce"):
-            raise InputError(f"comm must be an mpi4py communicator, not {comm!r}")
-        self._learner.comm = comm
+        self._learner.comm = mpi.checked(comm)
 
     def __len__(self) -> int:
         """The number of slices seen, those of `init` included."""
@@ -153,7 +152,7 @@ class StreamingCP:
         if self.comm is None:
             self._update(data, mask)
         else:
-            with ranks.all_or_none(self.comm):
+            with mpi.all_or_none(self.comm):
                 self._update(data, mask)
 
     def _update(self, data: Any, mask: Any) -> None:
@@ -233,7 +232,7 @@ class StreamingCP:
 
         `slices` are the latest ones, or those from number `start`.
         """
-        with ranks.all_or_none(self.comm):
+        with mpi.all_or_none(self.comm):
             return self._losses(list(slices), start, masks)
 
     def _losses(self, slices: list[Any], start: int | None, masks: Iterable[Any] | None) -> Floats:

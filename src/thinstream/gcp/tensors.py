@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinstream import threads
+from thinstream import mpi, threads
 from thinstream.algebra.arrays import Floats, Integers
-from thinstream.gcp import cells, ranks
+from thinstream.gcp import cells
 from thinstream.gcp.losses import Loss
 
 Shape = tuple[int, ...]
@@ -115,7 +115,7 @@ def gathered(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Dense) or tensor.comm is None:
         return tensor
     shape, values, coords, missing, comm = tensor
-    return Sparse(shape, ranks.joined(comm, values), ranks.joined(comm, coords), missing)
+    return Sparse(shape, mpi.joined(comm, values), mpi.joined(comm, coords), missing)
 
 
 def stack(slices: Sequence[Tensor]) -> Tensor:
@@ -164,12 +164,12 @@ def reserving(tensor: Tensor, loss: Loss) -> AbstractContextManager[Any]:
 
 def nnz(tensor: Tensor) -> int:
     if isinstance(tensor, Sparse):
-        return int(ranks.summed(tensor.comm, len(tensor.values)))
+        return int(mpi.summed(tensor.comm, len(tensor.values)))
     return int(np.count_nonzero(tensor.values != 0))
 
 
 def squared_norm(tensor: Tensor) -> float:
-    return float(ranks.summed(tensor.comm, np.vdot(tensor.values, tensor.values)))
+    return float(mpi.summed(tensor.comm, np.vdot(tensor.values, tensor.values)))
 
 
 def density(tensor: Tensor) -> float:

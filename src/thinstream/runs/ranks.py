@@ -68,9 +68,7 @@ class Ranks:
             failure, ballot[0] = error, 1
         ballot[:] = self.total(ballot)
         if ballot[0]:
-            with mpi.together(self.comm):
-                if failure is not None:
-                    raise failure
+            mpi.roll_call(self.comm, failure)
 
     def meet(self, call: str, failure: BaseException | None = None) -> list[str]:
         """Begin a collective call. Unless all ranks began the same one, return each rank's.
