@@ -16,7 +16,6 @@ import numpy as np
 import thinstream as ts
 from benchmarks import combustion
 from benchmarks.harness import print_table, seconds
-from thinstream.algebra.devices import library
 from thinstream.algebra.products import mode_dot
 
 
@@ -81,7 +80,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--tol", type=float, default=1e-2)
     parser.add_argument("--memory", default="4GB", help="for both sides")
     options = parser.parse_args(argv)
-    cupy = library("cuda")
+    import cupy
+
     source = cupy.random.default_rng(0).random(1 << 28)
     bandwidth = 2 * source.nbytes / seconds(lambda: float(source.copy()[0]), 5)
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()

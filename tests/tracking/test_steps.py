@@ -1,4 +1,4 @@
-"""The steps of a refresh against NumPy, on threads, in the array API and on a GPU."""
+"""The steps of a refresh against NumPy, on threads and in the array API."""
 
 import array_api_strict as strict
 import numpy as np
@@ -9,8 +9,6 @@ from tensors import assert_tracks, drifting, summed
 
 import thinstream as ts
 from thinstream import threads
-from thinstream.algebra.arrays import to_host
-from thinstream.algebra.devices import library
 from thinstream.tracking import operand, retained, scatter, square, subspace, tall, unfolding
 
 
@@ -20,13 +18,6 @@ def three_threads(monkeypatch):
     monkeypatch.setattr(scatter, "_FEWEST_SHARED", 512)
     monkeypatch.setattr(scatter, "_PILE_BITS", 3)
     monkeypatch.setattr(tall, "_FEWEST_SHARED", 2048)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        request.getfixturevalue("cupy")
-    return request.param
 
 
 @pytest.mark.parametrize("width", [8, 16, 24, 56])
@@ -58,36 +49,35 @@ def test_directions_are_left_singular_vectors(rng, width, count):
 @pytest.mark.parametrize(
     "shape", [(30, 20), (12, 9, 7), (40, 50, 30), (6, 5, 4, 7), (20, 9, 30, 11)]
 )
-def test_contractions(rng, shape, three_threads, device):
+def test_contractions(rng, shape, three_threads):
     places = drifting(rng, 700, shape).astype(np.int32)
     values, widths = rng.standard_normal(700), (16, 3, 13, 8) if len(shape) > 2 else (16, 24)
-    xp = library(device)
     cells, tensor = (
-        operand.Operand(list(shape), places, values, None, xp).cells,
+        scatter.SparseCells(list(shape), places, values),
         summed(places, values, shape),
     )
     bases = [rng.standard_normal(pair) for pair in zip(shape, widths, strict=False)]
     for mode, size in enumerate(shape):
-        others = {axis: xp.asarray(basis) for axis, basis in enumerate(bases) if axis != mode}
+        others = {axis: basis for axis, basis in enumerate(bases) if axis != mode}
         expected = tensors.unfolded(tensors.projected(tensor, bases, mode), mode)
         form = cells.unfolding(mode, others)
         bands = [band for share in cells.shares(mode, 64, 1.0, 4) for band in share]
         for parts in (bands, [slice(0, size)]):
-            found = np.vstack([to_host(form(band)) for band in parts])
+            found = np.vstack([form(band) for band in parts])
             np.testing.assert_allclose(found, expected, atol=1e-11)
         if len(shape) == 2:
-            found = cells.product(mode, others[1 - mode], xp.ones(expected.shape))
-            np.testing.assert_allclose(to_host(found), expected, atol=1e-11)
+            found = cells.product(mode, others[1 - mode], np.ones(expected.shape))
+            np.testing.assert_allclose(found, expected, atol=1e-11)
         sums = tensors.unfolded(tensor, mode).sum(axis=1)
-        np.testing.assert_allclose(to_host(cells.sums(mode, cells.values)), sums, atol=1e-11)
+        np.testing.assert_allclose(cells.sums(mode, cells.values), sums, atol=1e-11)
 
 
 @pytest.mark.parametrize("shape", [(80, 70), (30, 20, 10)])
-def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads, device):
+def test_large_refreshes_in_bands_and_threads(rng, monkeypatch, shape, three_threads):
     monkeypatch.setattr(retained, "_LARGE", 0)
     monkeypatch.setattr(unfolding, "_HELD", 1)
     monkeypatch.setattr(operand, "BAND", 1)
-    model, total = ts.StreamingTucker((3,) * len(shape), device=device), np.zeros(shape)
+    model, total = ts.StreamingTucker((3,) * len(shape)), np.zeros(shape)
     model.update(total)
     for coords in np.split(drifting(rng, 450, shape), 3):
         assert_tracks(model.update(ts.Events(coords)), total := total + summed(coords, 1, shape))

@@ -7,9 +7,7 @@ import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
-from thinstream.algebra.devices import is_cupy
 from thinstream.compiling import kernel
-from thinstream.compression import cuda
 from thinstream.compression.passes import spans
 from thinstream.errors import InputError
 
@@ -114,8 +112,6 @@ def _scan(values: Array, pivot: float, gain: float, out: Array | None) -> _Sums:
             *(part for part in parts if part[0]), _NOTHING, strict=True
         )
         return sum(counts), sum(totals), sum(squared), min(lows), max(highs)
-    if is_cupy(values):
-        return cuda.scan(values, pivot, gain, out)
     if values.shape[0] == 0:
         return _NOTHING
     values = xp.astype(values, xp.float64, copy=False)

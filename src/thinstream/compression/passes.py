@@ -12,9 +12,7 @@ import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, Integers, beside, namespace, to_host
-from thinstream.algebra.devices import is_cupy
 from thinstream.algebra.products import mode_dot
-from thinstream.compression import cuda
 
 _HOST_SLAB = 1 << 19  # values; a slab and its products stay in the processor's cache
 _DEVICE_SLAB = 1 << 26  # values; enough to hide the cost of launching a kernel
@@ -58,8 +56,6 @@ def empty(tensor: Array, shape: tuple[int, ...], dtype: Any = None) -> Array:
 
 def sum_squares(tensor: Array) -> float:
     """The squared Frobenius norm, right to about the precision of one value."""
-    if is_cupy(tensor):
-        return cuda.sum_squares(tensor)
     xp = namespace(tensor)
     flat = xp.reshape(tensor, (-1,))
     if xp is not np:  # a device sums as a tree

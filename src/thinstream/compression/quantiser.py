@@ -2,16 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Floats, namespace, to_host
-from thinstream.algebra.devices import is_cupy
 from thinstream.compiling import kernel
-from thinstream.compression import cuda
 from thinstream.compression.passes import each, leading_spans, slab_size, spans, sum_squares
 
 THRESHOLD = 0.65  # in steps; a zero is so much cheaper than a one that 0.5 would waste bits
@@ -31,8 +28,6 @@ class Quantiser(NamedTuple):
             levels, kind = np.empty(values.shape, np.int32), values.dtype.type
             _round_all(values.ravel(), kind(1 / self.step), kind(1 - THRESHOLD), levels.ravel())
             return levels
-        if is_cupy(values) and not wide:
-            return cuda.levels(values, 1 / self.step, 1 - THRESHOLD)
         sizes = xp.copysign(_magnitudes(values, self.step)[1], values)
         return xp.astype(sizes, xp.int64 if wide else xp.int32)
 
@@ -108,12 +103,10 @@ def _trial(values: Array, step: float) -> Trial:
     """Quantise flat `values`, with the bias that puts each level at its cell's centroid."""
     xp = namespace(values)
 
-    def sums(span: slice) -> Sequence[float]:
+    def sums(span: slice) -> tuple[float, float, float]:
         if xp is np:
             kind = values.dtype.type
             return _sum_errors(values[span], kind(1 / step), kind(1 - THRESHOLD))
-        if is_cupy(values):
-            return cuda.sum_errors(values[span], 1 / step, 1 - THRESHOLD)
         error, rounded = _magnitudes(values[span], step)
         error -= rounded
         nonzero = xp.astype(rounded > 0, error.dtype)

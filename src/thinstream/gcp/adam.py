@@ -47,14 +47,6 @@ _OWN, _FLOOR = (0.8, 0.999), 0.01
 _EPS = 0.03  # of the mean value of a cell
 
 
-def engine_for(device: str) -> Engine:
-    if device == "cpu":
-        return Engine()
-    from thinstream.gcp.cuda_engine import CudaEngine
-
-    return CudaEngine()
-
-
 class _Model:
     """Stacked factors on an engine."""
 
@@ -207,7 +199,7 @@ class Sampled(Solver):
 
     def __init__(self, problem: Problem, factors: Factors) -> None:
         self.problem, self.options = problem, problem.adam or Adam()
-        self.engine = engine_for(self.options.device)
+        self.engine = Engine()
         spatial, self.scale = unit_columns(factors[:-1])
         rows = factors[-1] * self.scale
         self._build([*spatial, rows[[np.flatnonzero(rows.any(axis=1)).max(initial=0)]]])
@@ -338,7 +330,7 @@ def _descend(
     options, order = problem.adam or Adam(), len(start)
     factors, weights = unit_columns(start)
     # An explicit rate serves all modes, so they must be of one size.
-    model = _Model(engine_for(options.device), [a * weights ** (1 / order) for a in factors])
+    model = _Model(Engine(), [a * weights ** (1 / order) for a in factors])
     options = replace(options, epochs=options.epochs or effort.sweeps)
     descent = _Descent(model, range(order), problem.loss, options, _STATIC)
     sampler = Sampler(model.engine, tensor, options.sampling)

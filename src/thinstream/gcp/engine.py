@@ -1,7 +1,7 @@
 """The few operations of the sampled solver that need a kernel, on the CPU.
 
-array_engine.py has the same for any array library, and cuda_engine.py for a GPU. All else in that
-solver is written once, against the array API.
+array_engine.py has the same for any array library. All else in that solver is written once,
+against the array API.
 """
 
 from functools import partial

@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from thinstream.algebra import devices
 from thinstream.errors import InputError
 from thinstream.settings import positive_number, whole_number
 
@@ -34,7 +33,6 @@ class Adam:
     window_penalty: float = 1.0
     window_decay: float = 1.0
     temporal: Adam | None = None
-    device: str = "cpu"
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -66,14 +64,11 @@ class Adam:
         if self.sampling is not None:
             _require_one_of("sampling", self.sampling, _SAMPLINGS)
         _require_one_of("window_method", self.window_method, _WINDOWS)
-        devices.library(self.device)
         if not isinstance(self.temporal, Adam | None):
             raise InputError(f"temporal must be a ts.Adam, not {self.temporal!r}")
 
     def to_state(self) -> dict[str, Any]:
-        """Without the device, so that a file opens on any machine."""
-        state = {name: value for name, value in asdict(self).items() if name != "device"}
-        return state | {"temporal": self.temporal and self.temporal.to_state()}
+        return asdict(self)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Adam:

@@ -108,18 +108,6 @@ class StreamingCP:
         self._learner.rebuild(loss=replace(loss, nonnegative=self.loss.nonnegative))
 
     @property
-    def device(self) -> str:
-        """Where `ts.Adam` runs. A copy or a loaded model is on the "cpu" until this is assigned."""
-        return (self._learner.problem.adam or Adam()).device
-
-    @device.setter
-    def device(self, device: str) -> None:
-        if (adam := self._learner.problem.adam) is not None:
-            self._learner.rebuild(adam=replace(adam, device=device))
-        elif device != "cpu":
-            raise InputError("only a model with solver=ts.Adam(...) can move to a GPU")
-
-    @property
     def comm(self) -> Any:
         """The ranks that share each slice. A copy or a loaded model has none until assigned."""
         return self._learner.comm

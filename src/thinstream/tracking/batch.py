@@ -16,12 +16,12 @@ from thinstream.tracking.tucker import StreamingTucker
 _UNLIMITED = 2**60  # bytes
 
 
-def hooi(tensor: Any, ranks: Sequence[int], *, device: str = "cpu") -> Tucker:
+def hooi(tensor: Any, ranks: Sequence[int]) -> Tucker:
     """The Tucker model at `ranks` by the higher-order orthogonal iteration, run to convergence.
 
     `tensor` is `Events`, a SciPy sparse array or a dense array.
     """
-    model = StreamingTucker(ranks, memory=_UNLIMITED, device=device)
+    model = StreamingTucker(ranks, memory=_UNLIMITED)
     return model.update(tensor).refresh().result()
 
 

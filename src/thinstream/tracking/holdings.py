@@ -128,14 +128,14 @@ class Holdings:
     def peak(self) -> float:
         return max(np.abs(part).max(initial=0) for part in (self.cells.values, self.dense.core))
 
-    def operand(self, xp: Any = np) -> Operand:
+    def operand(self) -> Operand:
         cells, extra = self.cells, None
         if self.tally["has_dense"]:
             dense = self.whole_dense()
             under = dense.at(cells.coords()) if len(cells) else np.empty(0)
             rows = [slots[:size] for slots, size in zip(self.dense_slots, dense.shape, strict=True)]
             extra = dense, rows, under
-        return Operand(self.modes[:, at.SLOTS].tolist(), cells.places, cells.values, extra, xp)
+        return Operand(self.modes[:, at.SLOTS].tolist(), cells.places, cells.values, extra)
 
     # Memory
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thinstream import settings
-from thinstream.algebra import Events, Tucker, devices
+from thinstream.algebra import Events, Tucker
 from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.updates import as_coords
 from thinstream.errors import InputError
@@ -37,8 +37,6 @@ class TrackedModel:
         window_events: int | None = None,
         rule: Rule | None = None,
         memory: int | str = "1GB",
-        *,
-        device: str = "cpu",
     ) -> None:
         self.ranks, self.order = as_ranks(ranks), len(ranks)
         if half_life is not None:
@@ -63,7 +61,6 @@ class TrackedModel:
         )
         self._single: bool | None = None  # whether every update so far was float32
         self._ticked = False  # whether any came without a time
-        self.device = device
 
     # Changing
 
@@ -175,7 +172,7 @@ class TrackedModel:
         new = type(first).__new__(type(first))
         memory = max(model.memory for model in models)
         given = {name: getattr(first, name) for name in _SETTINGS}
-        TrackedModel.__init__(new, **given, memory=memory, device=first.device)
+        TrackedModel.__init__(new, **given, memory=memory)
         for model, maps in zip(models, ids or [None] * len(models), strict=True):
             renumbering = list(maps or [None] * new.order)
             new._tracker.add_shard(model._tracker, renumbering)
@@ -284,19 +281,6 @@ class TrackedModel:
     def nbytes(self) -> int:
         """How much of `memory` is in use."""
         return self._tracker.nbytes + (0 if self._log is None else self._log.nbytes)
-
-    @property
-    def device(self) -> str:
-        """Where large refreshes run. A copy or a loaded model is on the "cpu" until assigned."""
-        return "cpu" if getattr(self._tracker, "xp", np) is np else "cuda"
-
-    @device.setter
-    def device(self, device: str) -> None:
-        library = devices.library(device)
-        if isinstance(self._tracker, Retained):
-            self._tracker.xp = library
-        elif library is not np:
-            raise InputError(f"{type(self.rule).__name__} has no refresh to run on a GPU")
 
     # Saving
 

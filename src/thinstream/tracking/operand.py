@@ -1,7 +1,6 @@
 """The retained tensor as a refresh sees it: something to multiply by."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ _ROW_COST = 4.0  # multiplying by a row of an unfolding, in cells added to it
 
 
 class Operand:
-    """Cells plus a dense part, indexed by slot, in NumPy or CuPy as `xp`.
+    """Cells plus a dense part, indexed by slot.
 
     `rows[mode]` is the slot of each of the dense part's ids, and `under` its value at each cell.
     """
@@ -25,26 +24,17 @@ class Operand:
         places: Integers,
         values: Floats,
         dense: tuple[DensePart, list[Integers], Floats] | None,
-        xp: Any,
     ) -> None:
         self.shape = shape
-        self.cells: Any
-        if xp is np:
-            self.cells = SparseCells(shape, places, values)
-        else:
-            from thinstream.tracking.cuda import DeviceCells
-
-            self.cells = DeviceCells(shape, places, values)
-        values = self.cells.values
-        self._squares = values * values
+        self.cells, self._squares = SparseCells(shape, places, values), values * values
         self.gross2 = self.norm2 = float(self._squares.sum())
         self.core = None
         if dense is not None:
             part, rows, under = dense
-            self.core, self.rows = xp.asarray(part.core), list(map(xp.asarray, rows))
-            self.factors = [None if f is None else xp.asarray(f) for f in part.factors]
-            self._squares += 2 * values * xp.asarray(under)
-            dense2 = float(xp.vdot(self.core, self.core))
+            self.core, self.rows = part.core, rows
+            self.factors = part.factors
+            self._squares += 2 * values * under
+            dense2 = float(np.vdot(self.core, self.core))
             self.gross2 += dense2  # what rounding errors are relative to
             self.norm2 = max(float(self._squares.sum()) + dense2, 0.0)
         self.size = len(values) + (0 if self.core is None else self.core.size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from thinstream import threads
 from thinstream.algebra import CP, Tucker
-from thinstream.algebra.arrays import Floats, Integers, to_host
+from thinstream.algebra.arrays import Floats, Integers
 from thinstream.algebra.lanes import padded, padded_copy
 from thinstream.algebra.products import mode_dot
 from thinstream.compiling import unchecked
@@ -25,7 +25,7 @@ from thinstream.tracking.square import NARROW
 
 _CHUNK = 1 << 17
 _ROUNDING = 16 * np.finfo(float).eps  # of a squared norm
-_LARGE = 100_000  # cells, from which a refresh is worth threads or a GPU
+_LARGE = 100_000  # cells, from which a refresh is worth threads
 _SMALL = 3000  # and from which converging is worth `subspace._filtered`
 _SAVED = [n for n in at.TALLY.names or () if n not in ("cells", "ids", "done", "latest", "peak")]
 _NORMS = ("dense_inside", "dense_outside")
@@ -70,7 +70,6 @@ class Retained:
         self.modes = np.zeros((order, at.SPAN + 1), np.int64)
         self.data = Holdings(self.tally, self.modes, memory if evicts else math.inf, id_bytes)
         self.fit = Projection(self.modes, ranks, widths)
-        self.xp: Any = np  # the library for large refreshes
         self._deferred = False
         self._narrow = order == 2 and widths[0] <= NARROW
 
@@ -196,7 +195,6 @@ class Retained:
 
     def reranked(self, ranks: tuple[int, ...]) -> Self:
         new = type(self)(ranks, self.half_life, self.memory, self.evicts)
-        new.xp = self.xp
         new._restore_data(self.to_state())
         new.fit.adopt(self.fit.bases, self.fit.live)
         new.converge()
@@ -295,8 +293,7 @@ class Retained:
     def _refit(self, bases: list[Floats], goal: Any, seed: int) -> tuple[Floats, float, float]:
         """Improve the bases from Python. Returns the core, and the squared net and gross norms."""
         holdings, live = self.data, self.fit.live.copy()
-        xp = self.xp if self.cells + holdings.dense.core.size >= _LARGE else np
-        data = holdings.operand(xp)
+        data = holdings.operand()
         if data.gross2 < subspace.SMALLEST and (peak := holdings.peak()) > 0:
             step = min(-2 * round(math.log2(peak) / 2), 500)  # all that was large has cancelled
             self._multiply(2.0**step)
@@ -306,13 +303,13 @@ class Retained:
             self.fit.rows[:] = self.fit.live[:] = 0
             return np.zeros(self.fit.widths), 0.0, 0.0
         # Copies, so that an interrupt leaves the model whole.
-        start = list(map(padded_copy if xp is np else xp.asarray, bases))
+        start = list(map(padded_copy, bases))
         norms = (data.norm2, data.gross2)
         first, (_, *others), core = subspace.refit(
             data, start, live, self.ranks, data.energies(0), norms, goal, seed
         )
         for basis, better in zip(bases, (first, *others), strict=True):
-            basis[...] = to_host(better)
+            basis[...] = better
         self.fit.live[:] = live
         return core, *norms
 

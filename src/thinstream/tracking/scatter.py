@@ -1,4 +1,4 @@
-"""Products of sparse cells with bases, on the host. cuda.py has the same for a GPU."""
+"""Products of sparse cells with bases."""
 
 import math
 from collections.abc import Callable

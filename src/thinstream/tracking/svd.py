@@ -21,7 +21,7 @@ class StreamingSVD(TrackedModel):
 
     The data is retained within `memory`, which is what makes `error` exact. Past that budget the
     smallest cells are dropped, and `error` becomes an upper bound. A `rule`, such as `Brand()`,
-    keeps nothing but the model instead. With `device="cuda"`, large refreshes run on a GPU.
+    keeps nothing but the model instead.
 
     An event costs O(rank^2), and now and then a refresh of O(cells x rank + ids x rank^2).
 
@@ -39,11 +39,9 @@ class StreamingSVD(TrackedModel):
         window_events: int | None = None,
         rule: Rule | None = None,
         memory: int | str = "1GB",
-        *,
-        device: str = "cpu",
     ) -> None:
         ranks = (settings.whole_number("rank", rank, 1, MAX_RANK),) * 2
-        super().__init__(ranks, half_life, window, window_events, rule, memory, device=device)
+        super().__init__(ranks, half_life, window, window_events, rule, memory)
 
     @property
     def rank(self) -> int:
