@@ -257,3 +257,26 @@ def test_bad_events_are_refused_whole(events, named, window):
 def test_impossible_settings_are_named(make, named):
     with pytest.raises(ts.InputError, match=named):
         make()
+
+
+def test_one_dominant_event_enters_a_small_tensor(rng):
+    for order in (4, 5, 8) * 12:
+        model = ts.StreamingTucker((1,) * order)
+        model.update(ts.Events(rng.integers(0, 4, (6, order)), rng.integers(1, 4, 6)))
+        cell = rng.integers(0, 4, (1, order))
+        assert model.update(ts.Events(cell, 8)).predict(cell)[0] > 7
+
+
+def test_a_small_tensor_escapes_a_poor_choice_of_components():
+    model = ts.StreamingTucker((2, 2, 2))
+    model.update(ts.Events([[0, 2, 2], [2, 1, 0], [3, 2, 1]], [3, 8, 5]))
+    model.update(ts.Events([[3, 3, 0], [0, 0, 0], [2, 0, 3]], [8, 7, 7]))
+    assert model.error == pytest.approx(np.sqrt(1 - 162 / 260), rel=0.02)
+
+
+def test_a_window_counts_an_array_of_zeros_but_not_a_move_of_the_clock():
+    model = ts.StreamingSVD(3, window_events=2)
+    model.update(ts.Events([[0, 1], [1, 2]], [10, 20]), time=0).update(ts.Events([]), time=1)
+    assert model.predict([[0, 1], [1, 2]]) == pytest.approx([10, 20])
+    model.update(np.zeros((2, 3)), time=1)
+    assert model.predict([[0, 1], [1, 2]]) == pytest.approx([0, 20], abs=1e-9)

@@ -97,6 +97,9 @@ class StrictTensor:
     def energies(self, mode):
         return strict.asarray(np.sum(tensors.unfolded(self.tensor, mode) ** 2, axis=1))
 
+    def missed_cell(self, bases):
+        return None
+
     def product(self, mode, basis, out):
         return self.unfolding(mode, [basis, basis])(slice(None))
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from thinstream.algebra import small
 from thinstream.algebra.arrays import Array, Floats, Integers, beside, namespace, to_host
+from thinstream.algebra.lanes import padded
 from thinstream.algebra.products import khatri_rao, mode_dot, unfold
 from thinstream.tracking import tall
 from thinstream.tracking.concentration import concentrate
@@ -13,11 +14,13 @@ from thinstream.tracking.dense import pad
 from thinstream.tracking.unfolding import Contractible, Unfolding
 
 PROBES = 2
+_FEW = 64  # cells, among which the choice of components is a puzzle with many poor optima
 
 
 def columns_for(rank: int, order: int) -> int:
     """How many columns a refresh works on. A cell costs the product of those of the other modes."""
-    return rank + max({2: 6, 3: 4, 4: 3}.get(order, PROBES), rank // 4)
+    columns = rank + max({2: 6, 3: 4, 4: 4, 5: 3}.get(order, PROBES), rank // 4)
+    return padded(columns) if order <= 3 else columns
 
 
 def sweep(
@@ -28,7 +31,7 @@ def sweep(
     A pattern that is new in every mode shows in no mode's unfolding. So a probe starts as noise
     in the later modes and as a badly fitted slice in the first, and each mode in turn continues
     it with the fibre that the others' probes select: a round of rank-one ALS on the residual. The
-    modes take turns to be first.
+    modes take turns to be first. That can miss a single cell, so a large one takes a probe's place.
     """
     bases, order = list(start), len(start)
     xp, widths = namespace(bases[0]), [basis.shape[1] for basis in bases]
@@ -36,8 +39,13 @@ def sweep(
     kept = [min(count, most - PROBES) for count, most in zip(live, used, strict=True)]
     sizes = list(map(max, live, map(min, used, data.shape)))  # later columns are zero
     picks: list[Any] = [None] * order  # each probe's coordinates, less the kept columns
+    held = [basis[:, :count] for basis, count in zip(bases, kept, strict=True)]
+    cell = data.missed_cell(held) if probing else None
 
     def install(mode: int, block: Array) -> None:
+        if cell is not None:
+            block[:, -PROBES] = 0.0
+            block[int(cell[mode]), -PROBES] = 1.0
         probes = xp.asarray(block[:, -PROBES:], copy=True)
         block[:, used[mode] - PROBES : -PROBES] = 0.0
         bases[mode], live[mode] = tall.orthonormalise(block)
@@ -65,9 +73,12 @@ def sweep(
             block = tall.probe(block, data.energies(mode), widths[mode] - PROBES, seed)
         install(mode, block)
     core = to_host(unfolding.transposed_times(bases[mode]))
-    core = pad(np.moveaxis(core.reshape(*np.delete(sizes, mode), -1), -1, mode), tuple(widths))
-    rotations, core = concentrate(np.ascontiguousarray(core), live, ranks, data.norm2)
-    return list(map(tall.times, bases, rotations)), core
+    core = np.moveaxis(core.reshape(*np.delete(sizes, mode), -1), -1, mode)
+    core = pad(leading(core, sizes), tuple(rank + 1 for rank in ranks))
+    turns, core = concentrate(core, live, ranks, data.norm2, seed if data.size <= _FEW else None)
+    return [
+        tall.times(b, pad(t, (b.shape[1],) * 2)) for b, t in zip(bases, turns, strict=True)
+    ], core
 
 
 def leading(core: Floats, ranks: Any) -> Floats:

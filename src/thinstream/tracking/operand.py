@@ -1,5 +1,6 @@
 """The retained tensor as a refresh sees it: something to multiply by."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -9,6 +10,7 @@ from thinstream.algebra.products import mode_dot, unfold
 from thinstream.tracking.dense import DensePart
 from thinstream.tracking.scatter import BAND, SparseCells
 
+_SHARE = 0.02
 _ROW_COST = 4.0  # multiplying by a row of an unfolding, in cells added to it
 
 
@@ -49,6 +51,17 @@ class Operand:
             else:
                 out[self.rows[mode]] += ((factor @ (matrix @ matrix.T)) * factor).sum(axis=1)
         return out
+
+    def missed_cell(self, bases: list[Array]) -> Integers | None:
+        """The slots of a cell that alone puts a large share of the data outside `bases`."""
+        large = np.flatnonzero(self._squares > _SHARE * self.norm2)
+        if not len(large):
+            return None
+        rows = zip(bases, self.cells.places[large].T, strict=True)
+        inside = math.prod(np.sum(basis[slots] ** 2, axis=1) for basis, slots in rows)
+        missed = self._squares[large] * (1 - inside)
+        worst = missed.argmax()
+        return self.cells.places[large[worst]] if missed[worst] > _SHARE * self.norm2 else None
 
     def product(self, mode: int, basis: Array, out: Array) -> Array:
         """A matrix, or for mode 1 its transpose, times `basis`, written to `out`."""

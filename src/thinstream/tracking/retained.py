@@ -57,9 +57,10 @@ class Retained:
     ) -> None:
         order = len(ranks)
         self.ranks, self.half_life, self.memory, self.evicts = ranks, half_life, memory, evicts
-        widths = [padded(columns_for(rank, order)) for rank in ranks]
+        columns = [columns_for(rank, order) for rank in ranks]
+        widths = list(map(padded, columns))
         id_bytes = 128 + 32 * max(widths)  # its table rows, and four copies of a row in a refresh
-        least = 2 * id_bytes * sum(widths) + 48 * math.prod(widths)
+        least = 2 * id_bytes * sum(widths) + 48 * math.prod(columns)
         if memory < least:
             raise InputError(
                 f"memory is too small for this rank: give {least / 1e6:,.2f}MB or more"
@@ -301,7 +302,7 @@ class Retained:
             return self._refit(bases, (0.0, math.inf, goal[2]), seed)
         if data.gross2 == 0:
             self.fit.rows[:] = self.fit.live[:] = 0
-            return np.zeros(self.fit.widths), 0.0, 0.0
+            return np.zeros([rank + 1 for rank in self.ranks]), 0.0, 0.0
         # Copies, so that an interrupt leaves the model whole.
         start = list(map(padded_copy, bases))
         norms = (data.norm2, data.gross2)

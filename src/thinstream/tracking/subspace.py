@@ -99,7 +99,7 @@ def _round(data: Any, bases: Any, live: Integers, ranks: Any, energy: Array, see
         return _matrix_round(data, bases, live, ranks, energy, seed)
     bases, core = higher.sweep(data, bases, live, ranks, energy.shape[0] > 0, seed)
     matrix = unfold(higher.leading(core, ranks), 0)
-    return bases, np.eye(len(core)), core, np.vecdot(matrix, matrix)
+    return bases, np.eye(bases[0].shape[1]), core, np.vecdot(matrix, matrix)
 
 
 @kernel()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from thinstream import threads
-from thinstream.algebra.arrays import Array, namespace
+from thinstream.algebra.arrays import Array, Integers, namespace
 
 _HELD = 1 << 21  # numbers
 
@@ -17,6 +17,8 @@ class Contractible(Protocol):
     size: int
 
     def energies(self, mode: int) -> Array: ...
+
+    def missed_cell(self, bases: list[Array]) -> Integers | None: ...
 
     def product(self, mode: int, basis: Array, out: Array) -> Array: ...
 

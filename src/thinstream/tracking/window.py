@@ -77,8 +77,8 @@ class Window:
             self._add(tracker, rows, _moved(change, [None] * self.order))
         elif len(change.coords):
             self._add(tracker, self._new_rows(key, time, change.values, change.coords))
-        elif time > tracker.now:
-            self.last = key
+        else:  # an array of zeros is an event, and a batch of no events is none
+            self.last = max(self.last, key) if change.shape or not self.counts else self.last
             self._advance(tracker, self._rows[:0])
         tracker.extend(change.shape, time)
 
