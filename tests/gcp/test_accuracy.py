@@ -199,3 +199,12 @@ def test_a_lone_event_does_not_get_unbounded_odds(rng):
     for _ in range(12):
         model.update(ts.Events(rng.integers(30, size=(5, 3))))
     assert model.result().weights[0] < 50
+
+
+def test_a_quiet_start_does_not_use_up_the_warm_up(planted, feed):
+    data, truth = planted("bernoulli", (40, 30, 20, 30), rank=5, scale=0.05)
+    model = ts.StreamingCP(5, "bernoulli")
+    for _ in range(30):
+        model.update(ts.Events([[0, 0, 0]]))
+    assert not feed(model, data[..., :5]).to_state()["solver"]
+    assert match(truth.factors[:-1], feed(model, data[..., 5:]).result().factors) > 0.95

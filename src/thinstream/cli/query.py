@@ -68,7 +68,8 @@ def query(
         say(f"{title}:")
         for name, matches in lists.items():
             say()
-            say_table([(name, measure), *((a, f"{b:.4g}") for a, b in matches)], "<>")
+            shown = [(a, f"{b:,.0f}" if abs(b) >= 1000 else f"{b:.4g}") for a, b in matches]
+            say_table([(name, measure), *shown], "<>")
 
 
 def _load_stream(file: Path) -> Any:

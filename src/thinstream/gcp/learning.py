@@ -271,9 +271,10 @@ def _enough(held: Collection[Tensor], rank: int) -> bool:
     Matrices need more, since time is one of only three modes that tell their components apart.
     """
     values, order = sum(x.values.size for x in held), len(next(iter(held)).shape)
+    telling = sum(10 * x.values.size * len(held) >= values for x in held)  # not those of a lull
     ample, longer = (500, 20) if order > 2 else (3000, 24)
-    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank), (_MOST_SLICES, 0))
-    return any(len(held) >= slices and values >= size for slices, size in needs)
+    needs = ((3, 50_000_000), (10, ample * rank), (longer, 200 * rank))
+    return len(held) >= _MOST_SLICES or any(telling >= n and values >= size for n, size in needs)
 
 
 def _solver_state(solver: Solver) -> dict[str, Any]:
