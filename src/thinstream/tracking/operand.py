@@ -73,8 +73,9 @@ class Operand:
 
     def shares(self, mode: int, columns: int) -> list[list[slice]]:
         """For each thread, the bands in which to form an unfolding and multiply by it."""
-        # A dense part is searched once a band, and so wants few.
-        numbers = BAND if self.core is None else 128 * BAND
+        # Small bands do not repay dealing few cells to them, nor searching a dense part for each.
+        few = self.core is not None or self.shape[mode] * columns <= 64 * BAND
+        numbers = 128 * BAND if few else BAND
         return self.cells.shares(mode, columns, _ROW_COST, max(numbers // columns, 16))
 
     def unfolding(self, mode: int, bases: list[Array]) -> Callable[[slice], Array]:

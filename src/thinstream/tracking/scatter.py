@@ -12,6 +12,7 @@ from thinstream.algebra.arrays import Array, Floats, Integers
 from thinstream.algebra.lanes import (
     WIDTH,
     add_scaled,
+    aligned,
     load,
     padded,
     padded_copy,
@@ -60,16 +61,17 @@ def scatter_tensor(
     `out` starts at slot `first`, and `others` and `rows` come from `flatten`. Vectors run past the
     end of what they add, with zeros, so `out` and the two rows of `scratch` have columns to spare.
     """
+    one, last, large = _entry(others, 0), _entry(others, len(others) - 1), rows.size > 2 * BAND
     for cell in range(len(places)):
         row = np.uint64(places[cell, mode] - first)
         if row >= np.uint64(len(out)):
             continue
-        for other in range(len(others)):
-            prefetch(rows, 0, _start(others, other, places, min(cell + _AHEAD, len(places) - 1)))
-        source, top, count = rows, 0, others[-1, _COLUMNS]
-        start = _start(others, len(others) - 1, places, cell)
+        for other in range(len(others) * large):
+            later = min(cell + _AHEAD, len(places) - 1)
+            prefetch(rows, 0, _start(_entry(others, other), places, later))
+        source, top, start, count = rows, 0, _start(last, places, cell), last[_COLUMNS]
         for other in range(len(others) - 2, 0, -1):
-            at, columns = _start(others, other, places, cell), others[other, _COLUMNS]
+            at, columns = _start(_entry(others, other), places, cell), others[other, _COLUMNS]
             for index in range(columns):
                 weight = spread(rows[0, np.uint64(at + index)])
                 for lane in range(0, count, WIDTH):
@@ -77,18 +79,31 @@ def scatter_tensor(
                     store(scratch, other % 2, index * count + lane, term)
             source, top, start, count = scratch, other % 2, 0, count * columns
             store(scratch, top, count, spread(0.0))
-        at, columns = _start(others, 0, places, cell), others[0, _COLUMNS]
+        at, whole = _start(one, places, cell), one[_COLUMNS] // WIDTH * WIDTH
         for lane in range(0, count, WIDTH):
             scaled = spread(values[cell]) * load(source, top, start + lane)
-            for index in range(columns):
-                to, term = index * count + lane, spread(rows[0, np.uint64(at + index)]) * scaled
-                store(out, np.intp(row), to, load(out, np.intp(row), to) + term)
+            for group in range(0, whole, WIDTH):
+                for index in range(WIDTH):  # unrolled
+                    weight = spread(rows[0, np.uint64(at + group + index)])
+                    _add(out, np.intp(row), (group + index) * count + lane, weight * scaled)
+            for index in range(whole, one[_COLUMNS]):
+                weight = spread(rows[0, np.uint64(at + index)])
+                _add(out, np.intp(row), index * count + lane, weight * scaled)
 
 
 @kernel(inline=True)
-def _start(others: Array, other: int, places: Array, cell: int) -> int:
-    slot = places[np.uint64(cell), np.uint64(others[other, _MODE])]
-    return others[other, _START] + slot * others[other, _STRIDE]
+def _add(out: Array, row: int, column: int, lanes: Any) -> None:
+    store(out, row, column, load(out, row, column) + lanes)
+
+
+@kernel(inline=True)
+def _entry(others: Array, other: int) -> tuple[int, int, int, int]:
+    return others[other, 0], others[other, 1], others[other, 2], others[other, 3]
+
+
+@kernel(inline=True)
+def _start(entry: Any, places: Array, cell: int) -> int:
+    return entry[_START] + places[np.uint64(cell), np.uint64(entry[_MODE])] * entry[_STRIDE]
 
 
 @kernel()
@@ -192,9 +207,10 @@ class SparseCells:
         if len(bases) == 1 or between < room:
             return self._through_dense(mode, longest, bases).__getitem__
         layout, rows = flatten(bases)
+        spare = WIDTH - 1 if layout[1:, _COLUMNS].prod() % WIDTH else 0
 
         def fill(band: slice) -> Floats:
-            out = padded_zeros(band.stop - band.start, columns + WIDTH - 1)
+            out = padded_zeros(band.stop - band.start, columns + spare)
             scratch = padded_zeros(2, columns + WIDTH)
             scatter_tensor(out, scratch, band.start, *self._within(mode, band), mode, layout, rows)
             return out[:, :columns]
@@ -226,7 +242,8 @@ def flatten(bases: dict[int, Array]) -> tuple[Integers, Array]:
     strides = list(map(padded, columns))
     sizes = counts * strides
     layout = np.column_stack([list(bases), np.cumsum(sizes) - sizes, strides, columns])
-    rows = padded_zeros(1, int(sizes.sum()))
+    rows = aligned((1, int(sizes.sum())), np.empty)
     for (_, start, stride, width), basis in zip(layout, bases.values(), strict=True):
-        rows[0, start : start + len(basis) * stride].reshape(-1, stride)[:, :width] = basis
+        part = rows[0, start : start + len(basis) * stride].reshape(-1, stride)
+        part[:, :width], part[:, width:] = basis, 0.0
     return layout, rows

@@ -7,7 +7,7 @@ from typing import Protocol
 from thinstream import threads
 from thinstream.algebra.arrays import Array, Integers, namespace
 
-_HELD = 1 << 21  # numbers
+_HELD = 1 << 23  # numbers
 
 
 class Contractible(Protocol):
@@ -54,6 +54,8 @@ class Unfolding:
         return sum(threads.each(total, self._shares))
 
     def times(self, rows: Array) -> Array:
+        if len(self._shares) == len(self._shares[0]) == 1:
+            return self._band(self._shares[0][0]) @ rows
         size, xp = self._shares[-1][-1].stop, namespace(rows)
         out = xp.empty((size, rows.shape[1]), dtype=rows.dtype, device=rows.device)
 
