@@ -44,7 +44,8 @@ def least_error(tensor, starts):
 def reads(coords, rank, batch, count):
     """Yield a model as it is fed, the exact tensor at every other yield, and the seconds so far."""
     model, spent, cell = ts.StreamingTucker((rank,) * 3), 0.0, coords[:1]
-    for number, part in enumerate(np.split(coords, 2 * count), 1):
+    parts = np.split(coords[: len(coords) - len(coords) % (2 * count)], 2 * count)
+    for number, part in enumerate(parts, 1):
         start = CLOCK()
         for first in range(0, len(part), batch):
             model.update(ts.Events(part[first : first + batch]))
