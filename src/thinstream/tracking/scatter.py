@@ -92,7 +92,7 @@ def scatter_tensor(
 
 
 @kernel(inline=True)
-def _add(out: Array, row: int, column: int, lanes: Any) -> None:
+def _add(out: Array, row: Any, column: int, lanes: Any) -> None:
     store(out, row, column, load(out, row, column) + lanes)
 
 
