@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, cast
 
@@ -18,7 +18,8 @@ from thinstream import settings
 MAX_THREADS = 1024
 _VARIABLES = [f"{name}_NUM_THREADS" for name in ("NUMBA", "OMP", "OPENBLAS", "MKL")]
 _chosen: int | None = None
-_in_use = threading.Lock()
+_in_use, _limiting = threading.Lock(), threading.Lock()
+_limits: list[Any] = []  # in force on BLAS, oldest first
 
 
 def count() -> int:
@@ -58,6 +59,18 @@ def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@contextmanager
+def _blas_limited(threads: int) -> Iterator[None]:
+    """The limit is the process's, and callers' threads leave in any order: each undoes the last."""
+    with _limiting:
+        _limits.append(_blas().limit(limits=threads))
+    try:
+        yield
+    finally:
+        with _limiting:
+            _limits.pop().restore_original_limits()
+
+
 @cache
 def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     """Keyed by process, since a forked child has none of its parent's threads."""
@@ -82,7 +95,7 @@ def each[Item, Result](job: Callable[[Item], Result], items: Iterable[Item]) -> 
             waiting.clear()
 
     try:
-        with _blas().limit(limits=max(1, count() // len(items))):
+        with _blas_limited(max(1, count() // len(items))):
             pool = _pool(count() - 1, os.getpid())
             helpers = [pool.submit(work) for _ in range(min(count(), len(items)) - 1)]
             try:
@@ -104,7 +117,7 @@ def _drained[Item](shared: deque[Item]) -> Iterator[Item]:
 
 def reserved() -> AbstractContextManager[Any]:
     """Keep the cores for `each`: after a product, BLAS's own threads would go on spinning."""
-    return _blas().limit(limits=1) if count() > 1 else nullcontext()
+    return _blas_limited(1) if count() > 1 else nullcontext()
 
 
 def spans(size: int, least: int) -> list[slice]:
